@@ -1,0 +1,1 @@
+from pontryagin.optim.fast_emsa import FastEMSA

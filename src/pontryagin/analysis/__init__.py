@@ -1,0 +1,1 @@
+"""Instruments for a trained or stalled network."""

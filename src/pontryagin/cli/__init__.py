@@ -1,0 +1,1 @@
+"""The `pontryagin` command, one file for each subcommand."""

@@ -1,0 +1,1 @@
+"""The sweep: states, costates, Hamiltonians and layer moments. `hamiltonian` fixes the conventions."""

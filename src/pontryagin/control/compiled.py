@@ -1,0 +1,49 @@
+"""Sees a layer's input, output and costate from inside a `torch.compile` graph, without breaking the graph."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_numbers = itertools.count()
+_taps: "weakref.WeakValueDictionary[int, CompiledTap]" = weakref.WeakValueDictionary()
+
+
+class CompiledTap:
+    """Passes z through, and calls `receive(x, z, costate)` during the backward pass."""
+
+    def __init__(self, receive: Callable[[Tensor, Tensor, Tensor], None]) -> None:
+        self.receive = receive
+        # A tensor, so that identical blocks can share one compiled graph.
+        self.number = torch.tensor(next(_numbers), device="cpu")
+        _taps[int(self.number)] = self
+
+    def __call__(self, x: Tensor, z: Tensor) -> Tensor:
+        return _Tap.apply(x.detach(), z, self.number)
+
+
+@torch.library.custom_op("pontryagin::report_costate", mutates_args=())
+def _report_costate(x: Tensor, z: Tensor, costate: Tensor, number: Tensor) -> Tensor:
+    if tap := _taps.get(int(number)):
+        tap.receive(x.clone(), z, costate)  # The compiled graph reuses its buffers.
+    return costate.clone()
+
+
+@_report_costate.register_fake
+def _(x: Tensor, z: Tensor, costate: Tensor, number: Tensor) -> Tensor:
+    return torch.empty_like(costate)
+
+
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, z: Tensor, number: Tensor) -> Tensor:
+        context.save_for_backward(x, z, number)
+        return z.clone()
+
+    @staticmethod
+    def backward(context: Any, costate: Tensor) -> tuple[None, Tensor, None]:
+        x, z, number = context.saved_tensors
+        return None, _report_costate(x, z, costate, number), None

@@ -1,0 +1,201 @@
+"""Hooks that watch an ordinary forward and backward pass, and keep a sample of each affine layer's rows."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from pontryagin.control.compiled import CompiledTap
+from pontryagin.control.hooks import LocalHook
+from pontryagin.control.layers import AffineLayer
+from pontryagin.control.rows import Rows, Sample, choose_rows
+
+_WITNESSED_ENTRIES = 4096
+
+
+def working_dtype(parameter: Tensor) -> torch.dtype:
+    return torch.promote_types(parameter.dtype, torch.float32)
+
+
+@dataclass(eq=False)
+class _Use:
+    """One product with a weight, waiting for the gradient of its result.
+
+    A call of the layer knows its input rows and waits for costates. Differentiating a use with `create_graph=True`
+    makes a further use, in the opposite direction, which knows the other side.
+    """
+
+    layer: AffineLayer
+    module: nn.Module
+    known: Tensor
+    outputs: Tensor
+    keys: Tensor
+    index: Tensor | None
+    count: int
+    backward: bool = False
+    call_inputs: Tensor | None = None  # Set on derived uses only
+    arrived: Tensor | None = None
+
+    def far_side(self, gradient: Tensor) -> Tensor:
+        gradient = gradient.detach()
+        if self.backward:
+            return self.layer.input_rows(self.module, gradient, self.index).to(self.known.dtype)
+        return self.layer.output_rows(gradient, self.index).to(self.known.dtype)
+
+    def reversed(self, gradient: Tensor) -> "_Use":
+        call_inputs = self.known if self.call_inputs is None else self.call_inputs
+        sampled = (self.outputs, self.keys, self.index, self.count)
+        return _Use(self.layer, self.module, self.far_side(gradient), *sampled, not self.backward, call_inputs)
+
+    def rows(self, gradient: Tensor) -> Rows:
+        far = self.far_side(gradient)
+        inputs, costates = (far, self.known) if self.backward else (self.known, far)
+        if self.call_inputs is not None:
+            # Only the product of the two sides has a meaning here, so give the inputs the size they have in a call.
+            tiny = torch.finfo(inputs.dtype).tiny
+            largest = inputs.abs().amax().clamp_min(tiny)
+            inputs = inputs / largest
+            ratio = (inputs.norm() / self.call_inputs.norm().clamp_min(tiny)).clamp_min(tiny)
+            inputs, costates = inputs / ratio, costates * (ratio * largest)
+        return Rows(inputs, costates, self.outputs, self.keys, self.count)
+
+
+class Recorder:
+    """Collects `samples` while `sampling` is set. Rows count only once their gradient has reached `.grad`."""
+
+    def __init__(self, model: nn.Module, layers: list[AffineLayer]) -> None:
+        self.sampling = True
+        self.salt = 0
+        self.follows_derivatives = False
+        self.saw_empty_batch = False
+        self.samples: dict[AffineLayer, Sample] = {}
+        self.witnessed: Tensor | None = None
+        self._staged: dict[AffineLayer, dict[_Use, Tensor]] = {}
+        self._committing: set[AffineLayer] = set()
+        self._handles: list[RemovableHandle] = []
+        self._taps = {}
+        for layer in layers:
+            for module in layer.modules:
+                self._taps[module] = CompiledTap(partial(self._record_compiled, layer, module))
+                self._handles += [
+                    module.register_forward_pre_hook(LocalHook(self._alias_input)),
+                    module.register_forward_hook(LocalHook(partial(self._on_output, layer)), prepend=True),
+                ]
+        self._handles.append(model.register_forward_pre_hook(LocalHook(self._drop_staged)))
+
+    @property
+    def last_layer(self) -> AffineLayer | None:
+        """The layer whose costate arrived first."""
+        return next(iter(self.samples), None)
+
+    @staticmethod
+    def witness(layer: AffineLayer) -> Tensor:
+        """Some entries of the layer's gradient: comparing them over time shows whether `.grad` was rescaled."""
+        assert layer.weight.grad is not None
+        flat = layer.weight.grad.detach().flatten()
+        return flat[:: 1 + len(flat) // _WITNESSED_ENTRIES].to(working_dtype(flat), copy=True)
+
+    def clear(self) -> None:
+        self.samples = {}
+        self.witnessed = None
+
+    def begin_step(self, sampling: bool, salt: int) -> None:
+        self.clear()
+        self._staged.clear()
+        self.sampling, self.salt, self.saw_empty_batch = sampling, salt, False
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _drop_staged(self, *_: Any) -> None:
+        # Left by a pass that computed no weight gradient, such as the search for an adversarial input.
+        if not torch.compiler.is_compiling():
+            self._staged.clear()
+
+    def _alias_input(self, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """A view of the input receives the costate that this layer alone hands back."""
+        if torch.compiler.is_compiling() or not (self.sampling and self.follows_derivatives and arguments):
+            return None
+        return (arguments[0].view_as(arguments[0]), *arguments[1:])
+
+    def _on_output(self, layer: AffineLayer, module: nn.Module, arguments: tuple[Any, ...], z: Tensor) -> Tensor | None:
+        if not (z.requires_grad and arguments and layer.weight.requires_grad):
+            return None
+        if torch.compiler.is_compiling():
+            return None if torch.compiler.is_exporting() else self._taps[module](arguments[0], z)
+        if not z.numel():
+            self.saw_empty_batch = True
+            return None
+        if not self.sampling or z.is_nested or torch.func.debug_unwrap(z) is not z:
+            return None
+        if not layer.convolution and z.ndim != 2:
+            z = z.clone()  # This output is a view, whose hooks are lost if an in-place operation follows.
+        self._watch(self._call(layer, module, arguments[0], z), arguments[0], z)
+        return z
+
+    def _record_compiled(self, layer: AffineLayer, module: nn.Module, x: Tensor, z: Tensor, costate: Tensor) -> None:
+        if not z.numel():
+            self.saw_empty_batch = True
+        elif self.sampling:
+            self._stage(self._call(layer, module, x, z), costate.clone())
+
+    def _call(self, layer: AffineLayer, module: nn.Module, x: Tensor, z: Tensor) -> _Use:
+        self._forget_if_zeroed(layer)
+        earlier = self.samples.get(layer)
+        count, dtype = layer.count_rows(z), working_dtype(layer.weight)
+        keys, index = choose_rows(earlier.calls.count if earlier and earlier.calls else 0, count, self.salt)
+        index = None if index is None else index.to(z.device, non_blocking=True)
+        inputs = layer.input_rows(module, x.detach(), index).to(dtype)
+        outputs = layer.output_rows(z.detach(), index).to(dtype).square().mean((1, 2))
+        return _Use(layer, module, inputs, outputs, keys, index, count)
+
+    def _watch(self, use: _Use, operand: Tensor, result: Tensor) -> None:
+        result.register_hook(partial(self._on_result_gradient, use))
+        if self.follows_derivatives and operand.requires_grad and not operand.is_leaf:
+            operand.register_hook(partial(self._on_operand_gradient, use))
+
+    def _on_result_gradient(self, use: _Use, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or torch.func.debug_unwrap(gradient) is not gradient:
+            return None
+        if not torch.is_grad_enabled():
+            self._stage(use, gradient)
+            return None
+        if not self.follows_derivatives:
+            self.follows_derivatives = True
+            return None
+        use.arrived = gradient.view_as(gradient)
+        return use.arrived
+
+    def _on_operand_gradient(self, use: _Use, gradient: Tensor | None) -> None:
+        arrived, use.arrived = use.arrived, None
+        if arrived is not None and gradient is not None and gradient.requires_grad:
+            self._watch(use.reversed(arrived), arrived, gradient)
+
+    def _stage(self, use: _Use, gradient: Tensor) -> None:
+        layer = use.layer
+        self._forget_if_zeroed(layer)
+        if layer not in self._committing:
+            self._committing.add(layer)
+            self._handles.append(layer.weight.register_post_accumulate_grad_hook(partial(self._commit, layer)))
+        self._staged.setdefault(layer, {})[use] = gradient
+
+    def _forget_if_zeroed(self, current: AffineLayer) -> None:
+        """Samples whose gradient the user has thrown away, as after a step that `GradScaler` skipped, go with it."""
+        if (last := self.last_layer) is None:
+            return
+        gradient = last.weight.grad
+        if gradient is None or (current is last and not gradient.any()):
+            self.clear()
+
+    def _commit(self, layer: AffineLayer, _: Tensor) -> None:
+        if layer not in self._staged:
+            return
+        sample = self.samples.setdefault(layer, Sample())
+        for use, gradient in self._staged.pop(layer).items():
+            sample.add(use.rows(gradient), derived=use.call_inputs is not None)
+        if layer is self.last_layer:
+            self.witnessed = self.witness(layer)

@@ -1,0 +1,1 @@
+"""Reading tables and images, and turning them into tensors."""

@@ -1,0 +1,1 @@
+"""Pure tensor functions that maximise a Hamiltonian."""

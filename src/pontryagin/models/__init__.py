@@ -1,0 +1,1 @@
+"""Networks, their initialisers, and the perceptron."""

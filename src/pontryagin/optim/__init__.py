@@ -1,0 +1,1 @@
+"""The optimizers: stateful shells over the sweep and the maximisers."""

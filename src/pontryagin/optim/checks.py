@@ -1,0 +1,48 @@
+"""What every optimizer here asks of its model and its settings."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+MAX_SKIPS_IN_A_ROW = 50
+
+
+def check_model(model: Any, optimizer: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"{optimizer} watches the layers, so pass the model itself: {optimizer}(model), not "
+            f"{optimizer}(model.parameters()). Give a subset or parameter groups as params=."
+        )
+    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+        raise ValueError(f"The model has lazy parameters: run one batch through it before building {optimizer}.")
+    check_not_sharded(model, optimizer)
+
+
+def check_not_sharded(model: nn.Module, optimizer: str) -> None:
+    kinds = {kind.__name__ for part in (*model.modules(), *model.parameters()) for kind in type(part).__mro__}
+    if kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
+        raise ValueError(f"{optimizer} needs whole weights, which FSDP and tensor parallelism shard. Use DDP.")
+
+
+def check_not_negative(**settings: float) -> None:
+    for name, value in settings.items():
+        if not 0 <= value < float("inf"):
+            raise ValueError(f"{name} must be a finite number of at least 0, not {value}.")
+
+
+def check_skips(in_a_row: int) -> None:
+    if in_a_row >= MAX_SKIPS_IN_A_ROW:
+        raise FloatingPointError(
+            f"{in_a_row} steps in a row were skipped because the gradient was NaN or infinite, or the batch empty. "
+            "Check the data and the loss for missing values."
+        )
+
+
+def spared_from_decay(model: nn.Module) -> set[Tensor]:
+    """Biases, other vectors and scalars, and the parameters of normalisation layers."""
+    return {
+        parameter
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim < 2 or "bias" in name or type(module).__name__.endswith("Norm")
+    }

@@ -1,0 +1,299 @@
+"""FastEMSA: every layer maximises a quadratic model of its augmented Hamiltonian, in closed form."""
+
+import copy
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from pontryagin.control.layers import AffineLayer, find_affine_layers
+from pontryagin.control.moments import Layout, layout_of
+from pontryagin.control.recorder import Recorder, working_dtype
+from pontryagin.optim.checks import check_model, check_not_negative, check_not_sharded, check_skips, spared_from_decay
+from pontryagin.optim.diagonal import diagonal_step, real_gradient
+from pontryagin.optim.pace import Pace
+from pontryagin.optim.plan import Plan, PlanEntry
+from pontryagin.optim.sampling import Sampling, local_sampling, pooled_sampling
+from pontryagin.optim.saved import progress_of, with_progress
+from pontryagin.optim.stack import Stack, new_layer_state
+
+_MAX_STACK_ENTRIES = 2**22  # Larger stacks save no time, and their temporaries cost memory.
+_FACTORISATION_ATTEMPTS = 7
+
+
+class FastEMSA(torch.optim.Optimizer):
+    """A drop-in for Adam: `FastEMSA(model)` in place of `Adam(model.parameters())`.
+
+    Each dense or convolutional layer moves along (G + εI)⁻¹ M (A + εS)⁻¹, where M is minus its gradient with
+    Nesterov momentum, and A and G are the second moments of its inputs and costates. Other parameters take Adam's rule.
+
+    Args:
+        model: The network. Hooks on its layers sample A and G, and go when the optimizer does.
+        lr: How far a step may move each layer's output, in root mean square.
+        momentum: The decay of the running sum of gradients.
+        weight_decay: Decoupled, as in AdamW. Spares biases and normalisation parameters.
+        norm: "rms" bounds the mean movement of a layer's output, "spectral" that of its worst direction.
+        params: Parameters or parameter groups to train; all of the model's by default.
+        distributed: Under `torch.distributed`, the ranks that hold replicas of the model: True for all of them,
+            a process group, or False if this rank trains alone.
+
+    Attributes:
+        skipped_steps: Steps that changed nothing, because the gradient was not finite or the batch was empty.
+        failed_factorisations: Refreshes that kept an old factor, because no damping made the new one work.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float = 0.015,
+        *,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        norm: Literal["rms", "spectral"] = "rms",
+        params: Iterable[Any] | None = None,
+        distributed: "bool | dist.ProcessGroup" = True,
+    ) -> None:
+        check_model(model, "FastEMSA")
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "norm": norm}
+        super().__init__(model.parameters() if params is None else params, defaults)
+        self._attach(model, distributed)
+
+    def _attach(self, model: nn.Module, distributed: "bool | dist.ProcessGroup") -> None:
+        self._model, self._distributed = model, distributed
+        self._layers = {layer.weight: layer for layer in find_affine_layers(model)}
+        self._spared = spared_from_decay(model)
+        self._recorder = Recorder(model, list(self._layers.values()))
+        weakref.finalize(self, self._recorder.remove)
+        self._pace = Pace()
+        self._stacks: dict[Stack, tuple[int, int]] = {}  # With the group numbers of its weights and its biases
+        self._diagonal: list[tuple[Tensor, int]] = []
+        self._arranged_for: list[Any] | None = None
+        self.skipped_steps = self.failed_factorisations = self._skips_in_a_row = 0
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        settings = {**self.defaults, **param_group}
+        check_not_negative(**{name: settings[name] for name in ("lr", "momentum", "weight_decay")})
+        if settings["momentum"] >= 1:
+            raise ValueError(f"momentum must be below 1, not {settings['momentum']}.")
+        if settings["norm"] not in ("rms", "spectral"):
+            raise ValueError(f"norm must be 'rms' or 'spectral', not {settings['norm']!r}.")
+        super().add_param_group(param_group)
+
+    @property
+    def diagnostics(self) -> dict[str, float]:
+        """Figures about the latest step, which `fit` adds to its history."""
+        return {"damping": self._pace.damping, "skipped_steps": self.skipped_steps}
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad(), torch.autocast(self.param_groups[0]["params"][0].device.type, enabled=False):
+            self._step()
+        self._recorder.begin_step(self._pace.sampling, self._pace.steps)
+        return loss
+
+    def _step(self) -> None:
+        if not self._pace.steps:
+            check_not_sharded(self._model, "FastEMSA")
+        self._arrange()
+        gradients = self._gradients()
+        if not gradients:
+            return
+        if not self._usable(gradients):
+            self.skipped_steps += 1
+            self._skips_in_a_row += 1
+            check_skips(self._skips_in_a_row)
+            return
+        self._skips_in_a_row = 0
+        if self._pace.sampling and (sampling := self._sample()):
+            self._pace.observe(sampling.energy, sampling.raw_energy, sampling.rows, self._recorder.follows_derivatives)
+            if self._admit(sampling.moments):
+                gradients = self._gradients()
+            self._refresh(sampling)
+        self._move(gradients)
+        self._pace.advance()
+
+    def _gradients(self) -> list[Tensor]:
+        return [stack.gradient() for stack in self._stacks] + [real_gradient(p) for p, _ in self._diagonal]
+
+    def _usable(self, gradients: list[Tensor]) -> bool:
+        device = gradients[0].device
+        if not math.isfinite(torch.stack([gradient.sum().to(device) for gradient in gradients]).sum()):
+            return False
+        return not self._recorder.saw_empty_batch or any(gradient.any() for gradient in gradients)
+
+    def _move(self, gradients: list[Tensor]) -> None:
+        groups, remaining = self.param_groups, iter(gradients)
+        radii = [float(group["lr"]) * self._pace.radius for group in groups]
+        for stack, (number, bias_number) in self._stacks.items():
+            group = groups[number]
+            stack.step(next(remaining), group["momentum"], radii[number], group["weight_decay"], radii[bias_number])
+        for parameter, number in self._diagonal:
+            decay = 0.0 if parameter in self._spared else groups[number]["weight_decay"]
+            state = self.state[parameter]
+            diagonal_step(parameter, next(remaining), state, groups[number]["momentum"], radii[number], decay)
+
+    def _group_numbers(self) -> dict[Tensor, int]:
+        return {p: number for number, group in enumerate(self.param_groups) for p in group["params"]}
+
+    def _layout(self, layer: AffineLayer) -> Layout:
+        bias = layer.bias
+        return layout_of(layer, bias is not None and bias.requires_grad and bias in self._numbers)
+
+    def _has_moments(self, parameter: Tensor) -> bool:
+        return "input_moment" in self.state.get(parameter, ())
+
+    def _sample(self) -> Sampling | None:
+        if self._distributed is not False and dist.is_available() and dist.is_initialized():
+            group = dist.group.WORLD if self._distributed is True else self._distributed
+            if group is not None and dist.get_world_size(group) > 1:
+                layers = [layer for weight, layer in self._layers.items() if weight.grad is not None]
+                return pooled_sampling(self._recorder, self._layout, layers, group)
+        return local_sampling(self._recorder, self._layout)
+
+    def _admit(self, layers: Iterable[AffineLayer]) -> bool:
+        """Move newly seen layers from the diagonal rule to the closed form, and say whether there were any."""
+        new = [
+            layer
+            for layer in layers
+            if layer.weight in self._numbers and layer.weight.grad is not None and not self._has_moments(layer.weight)
+        ]
+        for layer in new:
+            layout = self._layout(layer)
+            self.state[layer.weight] = new_layer_state(layer, layout)
+            if layout.biased and layer.bias is not None:
+                self.state.pop(layer.bias, None)
+        if new:
+            self._arranged_for = None
+            self._arrange()
+        return bool(new)
+
+    def _refresh(self, sampling: Sampling) -> None:
+        stacks = [stack for stack in self._stacks if any(layer in sampling.moments for layer in stack.layers)]
+        for stack in stacks:
+            stack.absorb(sampling.moments, self._pace.averaging_rate(sampling.rows), self._pace.damping, sampling.last)
+        for _ in range(_FACTORISATION_ATTEMPTS):
+            if not stacks:
+                return
+            flags = [stack.factorise() for stack in stacks]
+            failed = torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()
+            stacks = [stack for stack, retry in zip(stacks, failed, strict=True) if retry]
+        self.failed_factorisations += len(stacks)
+
+    def _arrange(self) -> None:
+        """Sort the parameters that have a gradient into stacks and the diagonal rule, unless nothing has changed."""
+        now = [(p.grad is None, p.requires_grad, p.dtype, p.device) for g in self.param_groups for p in g["params"]]
+        if now == self._arranged_for and all(stack.owns_states() for stack in self._stacks):
+            return
+        self._arranged_for, self._numbers = now, self._group_numbers()
+        for stack in self._stacks:
+            stack.release()
+        alike: dict[tuple[Any, ...], list[AffineLayer]] = {}
+        stacked: set[Tensor | None] = set()
+        for weight, number in self._numbers.items():
+            if weight.grad is None or not self._has_moments(weight):
+                continue
+            layer = self._layers[weight]  # type: ignore[index]
+            layout = self._layout(layer)
+            if layout.biased != self.state[weight]["biased"]:  # The bias was frozen or unfrozen, so A changed shape.
+                del self.state[weight]
+                continue
+            bias = layer.bias if layout.biased else None
+            numbers = number, number if bias is None else self._numbers[bias]
+            key = layout, numbers, weight.shape, weight.dtype, weight.device, layer.transposed
+            alike.setdefault(key, []).append(layer)
+            stacked |= {weight, bias}
+        self._stacks = {}
+        for (layout, numbers, *_), layers in alike.items():
+            spectral = self.param_groups[numbers[0]]["norm"] == "spectral"
+            most = max(1, _MAX_STACK_ENTRIES // layers[0].weight.numel())
+            for start in range(0, len(layers), most):
+                members = layers[start : start + most]
+                self._stacks[Stack(members, [self.state[m.weight] for m in members], layout, spectral)] = numbers
+        self._diagonal = [(p, n) for p, n in self._numbers.items() if p.grad is not None and p not in stacked]
+
+    def plan(self) -> Plan:
+        """Each parameter's rule, the reason for it, and its bytes of state. Before the first step it is a forecast."""
+        self._numbers = self._group_numbers()
+        rules: dict[Tensor | None, tuple[str, str, int]] = {}
+        for weight, layer in self._layers.items():
+            if weight not in self._numbers or not weight.requires_grad:
+                continue
+            if self.state.get(weight) and not self._has_moments(weight):
+                rules[weight] = "diagonal", "hooks have not seen its layer run", self._diagonal_bytes(weight)
+                continue
+            layout = self._layout(layer)
+            entries = layout.outputs.padded * layout.inputs.padded + 2
+            entries += sum(2 * side.padded * side.size for side in (layout.inputs, layout.outputs))
+            reason = f"inputs {layout.inputs}, outputs {layout.outputs}"
+            rules[weight] = "closed form", reason, layout.groups * entries * working_dtype(weight).itemsize
+            if layout.biased:
+                rules[layer.bias] = "closed form", "a last column of its weight", 0
+        names = {parameter: name for name, parameter in self._model.named_parameters()}
+        plan = Plan()
+        for parameter in names | self._numbers:
+            if parameter not in self._numbers or not parameter.requires_grad:
+                rule = "frozen", "not in params" if parameter.requires_grad else "needs no gradient", 0
+            else:
+                other = "diagonal", "not a plain dense or convolutional weight", self._diagonal_bytes(parameter)
+                rule = rules.get(parameter, other)
+            plan.append(PlanEntry(names.get(parameter, "(outside the model)"), tuple(parameter.shape), *rule))  # type: ignore[call-overload]
+        return plan
+
+    @staticmethod
+    def _diagonal_bytes(parameter: Tensor) -> int:
+        return 2 * parameter.numel() * working_dtype(parameter).itemsize
+
+    def state_dict(self) -> dict[str, Any]:
+        progress = {
+            "pace": asdict(self._pace),
+            "follows_derivatives": self._recorder.follows_derivatives,
+            "counters": [self.skipped_steps, self.failed_factorisations, self._skips_in_a_row],
+        }
+        return with_progress(super().state_dict(), "FastEMSA", progress)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        progress = progress_of(state_dict, "FastEMSA")
+        numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+        # The base class would cast state to each parameter's dtype, and bfloat16 cannot hold it.
+        states = {
+            parameter: self._restored(parameter, state_dict["state"][number])
+            for number, parameter in zip(numbers, self._group_numbers(), strict=False)
+            if number in state_dict["state"]
+        }
+        super().load_state_dict({**state_dict, "state": {}})
+        self.state.update(states)
+        self._pace = Pace(**copy.deepcopy(progress["pace"]))
+        self.skipped_steps, self.failed_factorisations, self._skips_in_a_row = progress["counters"]
+        self._stacks, self._arranged_for = {}, None
+        self._recorder.follows_derivatives = progress["follows_derivatives"]
+        self._recorder.begin_step(self._pace.sampling, self._pace.steps)
+
+    def _restored(self, parameter: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
+        if "momentum" in saved:
+            layer = self._layers.get(parameter)  # type: ignore[call-overload]
+            layout = layout_of(layer, saved["biased"]) if layer else None
+            fits = layout and saved["momentum"].shape == (layout.groups, layout.outputs.padded, layout.inputs.padded)
+        else:
+            fits = not saved or saved["mean"].shape[: parameter.ndim] == parameter.shape
+        if not fits:
+            raise ValueError(f"This state is another model's: it does not fit a parameter of {tuple(parameter.shape)}.")
+        dtype = working_dtype(parameter).to_real()
+        return {k: v.to(parameter.device, dtype, copy=True) if isinstance(v, Tensor) else v for k, v in saved.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "attached": (self._model, self._distributed, self.state_dict())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        attached = state.pop("attached", None)
+        super().__setstate__(state)
+        if attached:
+            self._attach(*attached[:2])
+            self.load_state_dict(attached[2])

@@ -1,0 +1,79 @@
+"""Turns the rows that a step recorded into moments and an energy, pooled over the ranks of a process group."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pontryagin.control.layers import AffineLayer
+from pontryagin.control.moments import Layout, Moments, measure
+from pontryagin.control.recorder import Recorder, working_dtype
+from pontryagin.maximisers.closed_form import unit_diagonal
+
+
+class Sampling(NamedTuple):
+    moments: dict[AffineLayer, Moments]
+    last: AffineLayer
+    energy: float
+    raw_energy: float
+    rows: int
+
+
+def _rescaling(before: Tensor, after: Tensor) -> Tensor:
+    """The logarithm of what a loss scaler or clipping did to squared gradients since the backward pass."""
+    return (2 * (after.abs().sum() / before.abs().sum()).log()).nan_to_num(0, 0, 0)
+
+
+def local_sampling(recorder: Recorder, layout: Callable[[AffineLayer], Layout]) -> Sampling | None:
+    last = recorder.last_layer
+    if last is None or last.weight.grad is None or recorder.witnessed is None:
+        return None
+    moments = {layer: measure(sample, layout(layer)) for layer, sample in recorder.samples.items()}
+    sample = recorder.samples[last]
+    raw, change = torch.stack([sample.energy(), _rescaling(recorder.witnessed, recorder.witness(last))]).tolist()
+    return Sampling(moments, last, raw + change, raw, sample.count)
+
+
+def pooled_sampling(
+    recorder: Recorder, layout: Callable[[AffineLayer], Layout], layers: list[AffineLayer], group: dist.ProcessGroup
+) -> Sampling | None:
+    """The same result on every rank. `layers` are those with a gradient, which DDP makes the same everywhere."""
+    if not layers:
+        return None
+    device, last = layers[0].weight.device, recorder.last_layer
+    counts = [recorder.samples[layer].count if layer in recorder.samples else 0 for layer in layers]
+    is_last = [layer is last for layer in layers]
+    totals = torch.tensor([counts, is_last], device=device)
+    dist.all_reduce(totals, group=group)
+    total_counts, votes = totals.tolist()
+    if not any(votes):
+        return None
+    position = votes.index(max(votes))
+    agreed = layers[position]
+    witness = recorder.witness(agreed)
+    before = recorder.witnessed if agreed is last and recorder.witnessed is not None else witness
+    parts = [before / dist.get_world_size(group)]
+    seen = [(layer, count / total) for layer, count, total in zip(layers, counts, total_counts, strict=True) if total]
+    for layer, share in seen:
+        shape = layout(layer)
+        if share:
+            inputs, costates, size = measure(recorder.samples[layer], shape)
+            parts += [inputs * share, unit_diagonal(costates, shape.groups) * share, size * share]
+        else:
+            blank = [(shape.groups * side.blocks, side.size, side.size) for side in (shape.inputs, shape.outputs)]
+            parts += [torch.zeros(size, dtype=working_dtype(layer.weight), device=device) for size in (*blank, ())]
+    flat = torch.cat([part.flatten().to(device) for part in parts])
+    dist.all_reduce(flat, group=group)
+    pooled = [chunk.view_as(part).to(part) for chunk, part in zip(flat.split([p.numel() for p in parts]), parts, strict=True)]
+    moments = {layer: Moments(*pooled[1 + 3 * i : 4 + 3 * i]) for i, (layer, _) in enumerate(seen)}
+
+    energy = witness.new_full((1,), -math.inf)
+    if counts[position]:
+        energy[0] = recorder.samples[agreed].energy() + math.log(counts[position] / total_counts[position])
+    energies = [torch.empty_like(energy) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(energies, energy, group=group)
+    raw, change = torch.stack([torch.cat(energies).logsumexp(0), _rescaling(pooled[0], witness)]).tolist()
+    return Sampling(moments, agreed, raw + change, raw, total_counts[position])
