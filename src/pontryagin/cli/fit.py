@@ -1,0 +1,75 @@
+"""`pontryagin fit`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, echo
+
+from pontryagin.cli import options
+from pontryagin.cli.printing import aligned, printable
+from pontryagin.data.problem import Problem, Reading
+from pontryagin.data.table import Spelling
+from pontryagin.training.job import fit_to_folder
+from pontryagin.training.recipe import Recipe
+from pontryagin.training.run_folder import finite_json
+from pontryagin.training.scores import Score
+
+
+def describe(problem: Problem, to_stderr: bool) -> None:
+    dropped = f", {problem.rows_without_target:,} dropped for having no target" if problem.rows_without_target else ""
+    echo(aligned([("column", "read as", ""), *problem.encoding.describe()]), err=to_stderr)
+    echo(f"Rows: {len(problem.train.x):,} to train on, {len(problem.test.x):,} held out{dropped}.", err=to_stderr)
+
+
+def fit(
+    data: options.Data,
+    output: Annotated[Path, Option("--output", "-o", help="The run folder to write.")],
+    target: options.Targets = None,
+    drop: options.Drop = None,
+    task: options.Task = None,
+    test: options.Test = None,
+    missing: options.Missing = None,
+    decimal: options.Decimal = None,
+    dates: options.Dates = None,
+    header: options.Header = None,
+    method: options.Method = "fast-emsa",
+    network: options.Network = None,
+    width: options.Width = None,
+    depth: options.Depth = None,
+    activation: options.Activation = None,
+    lr: options.Rate = None,
+    weight_decay: options.WeightDecay = None,
+    steps: options.Steps = None,
+    batch_size: options.BatchSize = None,
+    ensemble: options.Members = None,
+    seed: options.Seed = 0,
+    device: options.Device = "cpu",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a run that is already there.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Carry on a fit that was stopped.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Train on a table or on images, and write a run folder."""
+    reading = Reading(tuple(target or ()), tuple(drop or ()), task, Spelling(tuple(missing or ()), decimal, dates, header))
+    recipe = Recipe(method, network, width, depth, activation, lr, weight_decay, steps, batch_size, ensemble, seed)
+    run = fit_to_folder(
+        data,
+        output,
+        reading,
+        recipe,
+        test=test,
+        device=device,
+        overwrite=overwrite,
+        resume=resume,
+        on_read=lambda problem: describe(problem, to_stderr=as_json),
+    )
+    if run is None:
+        return
+    summary = run.summary
+    if as_json:
+        echo(json.dumps(finite_json({"run": str(output), **summary}), indent=1))
+        return
+    echo(f"Network: {summary['chosen']}; {summary['members']} × {summary['steps']:,} steps of {summary['recipe']['method']}.")
+    for score in summary["scores"]:
+        echo(printable(f"Held-out {Score(**score)}"))
+    echo(f"Wrote {output} in {summary['seconds']:.0f} s.")

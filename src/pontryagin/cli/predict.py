@@ -1,0 +1,36 @@
+"""`pontryagin predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, echo
+
+from pontryagin.cli import options
+from pontryagin.data.output import to_csv
+from pontryagin.models.atomic import replaced_atomically
+from pontryagin.training.devices import usable_device
+from pontryagin.training.run_folder import check_not_an_input, load_run
+
+
+def predict(
+    run: options.RunFolder,
+    data: options.Data,
+    output: Annotated[Path | None, Option("--output", "-o", help="A CSV file; standard output by default.")] = None,
+    missing: options.Missing = None,
+    decimal: options.Decimal = None,
+    dates: options.Dates = None,
+    header: options.Header = None,
+    device: options.Device = "cpu",
+) -> None:
+    """Predict each row of a table, or each image, with a trained run."""
+    saved = load_run(run)
+    if output is not None:
+        check_not_an_input(output, run, data)
+    saved.model.to(usable_device(device))
+    predictions = saved.predict(data, missing=tuple(missing or ()), decimal=decimal, dates=dates, header=header)
+    if output is None:
+        echo(to_csv(predictions), nl=False)
+        return
+    with replaced_atomically(output) as file:
+        file.write(to_csv(predictions).encode())
+    echo(f"Wrote {len(predictions):,} rows to {output}.", err=True)

@@ -1,0 +1,98 @@
+"""The fitted preprocessing of a whole data set, which a run folder stores as JSON."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from pontryagin.data.errors import InputError
+from pontryagin.data.features import Feature
+from pontryagin.data.images import Images
+from pontryagin.data.sources import Data
+from pontryagin.data.table import Spelling, Table
+from pontryagin.data.targets import Target
+
+IMAGE_TARGET = "label"
+
+
+def label_table(images: Images, spelling: Spelling) -> Table:
+    if images.labels is None or not np.any(images.labels != ""):
+        raise InputError("The images have no labels. Give one folder for each class, an idx labels file, or an array y.")
+    return Table(pd.DataFrame({IMAGE_TARGET: images.labels}), spelling)
+
+
+@dataclass
+class Encoding:
+    """Tables have `features`, one for each column that is no target; images have an `image_shape`."""
+
+    targets: list[Target]
+    features: list[Feature] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
+    named: bool = True
+    image_shape: list[int] = field(default_factory=list)
+
+    @property
+    def used(self) -> list[Feature]:
+        return [feature for feature in self.features if feature.kind != "unused"]
+
+    @property
+    def input_width(self) -> int:
+        return sum(feature.width for feature in self.used)
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        targets, features = [Target(**t) for t in saved["targets"]], [Feature(**f) for f in saved["features"]]
+        return cls(**{**saved, "targets": targets, "features": features})
+
+    def _locate(self, table: Table, wanted: list[str]) -> list[str]:
+        """The table's own names for the columns wanted: by name or, where either has no header, by position."""
+        found = [table.find(name) for name in wanted]
+        if self.named and table.named:
+            if missing := [repr(name) for name, own in zip(wanted, found, strict=True) if own is None]:
+                raise InputError(f"The table lacks the column {', '.join(missing)}, which the run needs. Add it.")
+            return [own for own in found if own is not None]
+        for order in (self.columns, [feature.name for feature in self.features]):
+            if len(order) == len(table.names) and set(wanted) <= set(order):
+                return [table.names[order.index(name)] for name in wanted]
+        raise InputError(
+            f"Without a header, columns are matched by position, and this table has {len(table.names)}. Give the "
+            f"{len(self.columns)} that the run was fitted on, or the {len(self.features)} that are not targets."
+        )
+
+    def inputs(self, data: Data) -> np.ndarray:
+        if isinstance(data, Images) != bool(self.image_shape):
+            raise InputError(f"The run was fitted on {'images' if self.image_shape else 'a table'}. Give the same kind.")
+        if isinstance(data, Images):
+            if list(data.pixels.shape[1:]) != self.image_shape:
+                raise InputError(f"The images are {data.pixels.shape[1:]}. Resize them to {tuple(self.image_shape)}.")
+            return data.pixels
+        out, start = np.zeros((len(data), self.input_width), np.float32), 0
+        for feature, column in zip(self.used, self._locate(data, [f.name for f in self.used]), strict=True):
+            feature.encode(data, column, out[:, start : start + feature.width])
+            start += feature.width
+        return out
+
+    def labels(self, data: Data) -> np.ndarray:
+        """(rows, targets), as `Target.encode` gives them."""
+        table = label_table(data, Spelling()) if isinstance(data, Images) else data
+        columns = self._locate(table, [target.name for target in self.targets])
+        encoded = [target.encode(table, column) for target, column in zip(self.targets, columns, strict=True)]
+        return np.stack(encoded, 1).astype(np.float32)
+
+    def decode(self, outputs: np.ndarray) -> pd.DataFrame:
+        parts = np.split(outputs, np.cumsum([target.width for target in self.targets])[:-1], 1)
+        return pd.DataFrame({target.name: target.decode(part) for target, part in zip(self.targets, parts, strict=True)})
+
+    def describe(self) -> list[tuple[str, str, str]]:
+        """Each column's name, how it was read, and a detail."""
+        rows = {f.name: (f.name, f.kind, f.note) for f in self.features}
+        for target in self.targets:
+            detail = f"classification, {len(target.classes)} classes" if target.classes else "regression"
+            rows[target.name] = target.name, "target", detail
+        if self.image_shape:
+            return [("image", "pixels", "×".join(map(str, self.image_shape))), *rows.values()]
+        return [rows[name] for name in self.columns]

@@ -1,0 +1,149 @@
+"""A table whose columns can be asked for as numbers, dates or text."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from pontryagin.data import cells
+from pontryagin.data.cells import DateOrder, Decimal, folded
+from pontryagin.data.errors import InputError
+
+Kind = Literal["empty", "number", "date", "text"]
+_FEW_VALUES = 12
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """What only the user can say about a file. None means: tell from the file."""
+
+    missing: tuple[str, ...] = ()
+    decimal: Decimal | None = None
+    dates: DateOrder | None = None
+    header: bool | None = None
+
+
+class Table:
+    """`frame` holds text as the file had it, or values where the format has types. `named` is False without a header."""
+
+    def __init__(self, frame: pd.DataFrame, spelling: Spelling, named: bool = True, separator: str = "") -> None:
+        self.frame, self.spelling, self.named = frame.reset_index(drop=True), spelling, named
+        self._separator = separator
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.frame.columns)
+
+    def find(self, name: str) -> str | None:
+        """The column of this name, whatever its letter case and spacing."""
+        if name in self.frame.columns:
+            return name
+        for form in (folded, lambda text: "".join(filter(str.isalnum, folded(text)))):
+            if len(alike := [own for own in self.names if form(own) == form(name)]) == 1 and form(name):
+                return alike[0]
+        return None
+
+    def column(self, reference: str | int) -> str:
+        """The column with this name or, failing that, this number. Numbers count from 0, or from −1 at the end."""
+        text, names = str(reference), self.names
+        if (name := self.find(text) if not text.startswith("-") else None) is not None:
+            return name
+        if text.removeprefix("-").isdecimal() and -len(names) <= int(text) < len(names):
+            return names[int(text)]
+        listed = ", ".join(map(repr, names[:30])) + (", …" if len(names) > 30 else "")
+        raise InputError(f"There is no column {text!r}. Give a number from 0 to {len(names) - 1}, or one of {listed}.")
+
+    def _is_typed_number(self, name: str) -> bool:
+        return self.frame[name].dtype.kind in "iuf"
+
+    def texts(self, name: str) -> pd.Series:
+        """The column as text, with NaN where it is missing."""
+        text = self.frame[name].astype("str")
+        if self._is_typed_number(name):
+            return text.str.removesuffix(".0").mask(np.isnan(self.numbers(name)))
+        return text.mask(text.str.lower().isin(cells.MISSING | {marker.lower() for marker in self.spelling.missing}))
+
+    def _present(self, name: str) -> pd.Series:
+        text = self.texts(name).dropna()
+        return text[~text.str.fullmatch(cells.NOT_A_NUMBER)]
+
+    def kind(self, name: str) -> Kind:
+        if self._is_typed_number(name):
+            return "empty" if np.isnan(self.numbers(name)).all() else "number"
+        if (present := self._present(name)).empty:
+            return "text" if self.texts(name).nunique() > 1 else "empty"
+        if present.str.fullmatch(cells.PLAIN_NUMBER).all():
+            return "number"
+        numeric = cells.look_like_numbers(present)
+        # A few numbers beside a word, as in "1, 2, 3, more", are categories. Many are a measurement with a stray cell.
+        if numeric.all() or (numeric.mean() > 0.8 and present[numeric].nunique() > _FEW_VALUES):
+            return "number"
+        return "date" if cells.look_like_dates(present).mean() > 0.8 else "text"
+
+    def numbers(self, name: str) -> np.ndarray:
+        """The column as float64, with NaN where it is missing."""
+        if self._is_typed_number(name):
+            values = self.frame[name].to_numpy(np.float64, na_value=np.nan, copy=True)
+        else:
+            present, values = self._present(name), np.full(len(self), np.nan)
+            values[present.index] = self._parse(name, present)
+        markers = pd.to_numeric([marker.replace(",", ".") for marker in self.spelling.missing], errors="coerce")
+        values[np.isinf(values) | np.isin(values, markers)] = np.nan
+        return values
+
+    def _parse(self, name: str, present: pd.Series) -> np.ndarray:
+        if present.str.fullmatch(cells.PLAIN_NUMBER).all() and self.spelling.decimal != "comma":
+            might_be_thousands = present.str.fullmatch(r"[+-]?(?:\d{1,3}|[1-9]\d{0,2}\.\d{3})").all()
+            if not might_be_thousands or "comma" not in self._proven_decimals:
+                return cells.plain_floats(present)
+        bare = cells.bare_numbers(present)
+        point, comma = cells.spellings(bare)
+        decimal = self.spelling.decimal
+        if decimal is None and point.all() and comma.all() and (marked := bare.str.contains("[.,]")).any():
+            if len(self._proven_decimals) == 1:
+                (decimal,) = self._proven_decimals
+            elif self._proven_decimals or (self._separator != "," and bare.str.contains(",").any()):
+                raise InputError(
+                    f"{present[marked].iloc[0]!r} in column {name!r} may have a decimal mark or a thousands mark. "
+                    "Pass --decimal point or --decimal comma."
+                )
+        decimal = decimal or ("point" if point.sum() >= comma.sum() else "comma")
+        self._refuse_strays(name, present, point if decimal == "point" else comma, "number")
+        return cells.to_floats(bare, decimal)
+
+    @cached_property
+    def _proven_decimals(self) -> set[Decimal]:
+        """The decimal marks that some numeric column can only be read with."""
+        proven: set[Decimal] = set()
+        for name in self.names:
+            if not self._is_typed_number(name):
+                bare = cells.bare_numbers(self.frame[name].head(5000).astype("str").dropna())
+                point, comma = cells.spellings(bare)
+                if (point | comma).sum() > 0.5 * (bare != "").sum():
+                    proven |= {"point"} if (point & ~comma).any() else set()
+                    proven |= {"comma"} if (comma & ~point).any() else set()
+        return proven
+
+    @staticmethod
+    def _refuse_strays(name: str, present: pd.Series, understood: pd.Series | np.ndarray, kind: str) -> None:
+        if len(strays := present[~understood]):
+            raise InputError(
+                f"{strays.iloc[0][:60]!r} in data row {strays.index[0] + 1} of column {name!r} is not a {kind} like the "
+                "rest. Correct it, name it with --missing, or --drop the column."
+            )
+
+    def days(self, name: str, usual_order: DateOrder | None = None) -> tuple[np.ndarray, DateOrder | None]:
+        """The column as days since 1970, and the order of day and month that it was read with."""
+        present, values = self._present(name), np.full(len(self), np.nan)
+        codes, distinct = present.factorize()
+        distinct = pd.Series(distinct, dtype="str")
+        order = self.spelling.dates or cells.date_order(distinct, name, usual_order)
+        days = np.where(cells.look_like_dates(distinct), cells.to_days(distinct, order), np.nan)[codes]
+        self._refuse_strays(name, present, ~np.isnan(days), "date")
+        values[present.index] = days
+        return values, order

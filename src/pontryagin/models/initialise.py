@@ -1,0 +1,33 @@
+"""The plain starts that the published experiments use."""
+
+from typing import Literal, TypeVar
+
+import torch
+from torch import nn
+
+from pontryagin.control.layers import find_affine_layers
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+@torch.no_grad()
+def initialise(
+    model: Model, kind: Literal["zeros", "normal", "uniform"], scale: float = 0.1, bias: float = 0.1
+) -> Model:
+    """Reset every dense and convolutional layer in place, and return the model.
+
+    "normal" draws weights with standard deviation `scale`, and "uniform" from ±`scale`; both set biases to `bias`.
+    "zeros" clears weights and biases alike.
+    """
+    if kind not in ("zeros", "normal", "uniform"):
+        raise ValueError(f"Unknown start {kind!r}. Use 'zeros', 'normal' or 'uniform'.")
+    for layer in find_affine_layers(model):
+        if kind == "zeros":
+            layer.weight.zero_()
+        elif kind == "normal":
+            layer.weight.normal_(0, scale)
+        else:
+            layer.weight.uniform_(-scale, scale)
+        if layer.bias is not None:
+            layer.bias.fill_(0 if kind == "zeros" else bias)
+    return model

@@ -1,0 +1,64 @@
+"""One ascent step on each Hamiltonian, which is stochastic gradient descent."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from pontryagin.optim.checks import check_model, spared_from_decay
+
+
+class GradientMSA(torch.optim.SGD):
+    """θ ← θ + lr · ∇H. The gradient of H in θ is minus the loss's, so `torch.optim.SGD` does the work.
+
+    `weight_decay` is R = λ/2 ‖W‖². To spare biases and normalisation parameters, it puts them in a second group.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float = 0.01,
+        *,
+        momentum: float = 0.0,
+        nesterov: bool = False,
+        weight_decay: float = 0.0,
+        params: Iterable[Any] | None = None,
+    ) -> None:
+        check_model(model, "GradientMSA")
+        self._spared = spared_from_decay(model)
+        parameters = model.parameters() if params is None else params
+        super().__init__(parameters, lr, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        spared = [parameter in self._spared for parameter in group["params"]]
+        if group["weight_decay"] and any(spared):
+            self.param_groups.pop()
+            for kind, decay in ((False, group["weight_decay"]), (True, 0.0)):
+                part = {
+                    key: [item for item, flag in zip(group[key], spared, strict=True) if flag == kind]
+                    for key in ("params", "param_names")
+                    if key in group
+                }
+                if part["params"]:
+                    self.param_groups.append({**group, **part, "weight_decay": decay})
+
+
+class MomentumRamp(LRScheduler):
+    """Raises momentum in a straight line from `start` to `end` over `steps` steps. Leaves `lr` alone."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, steps: int, start: float = 0.5, end: float = 0.99) -> None:
+        if "momentum" not in optimizer.defaults:
+            raise ValueError(f"{type(optimizer).__name__} has no momentum to ramp.")
+        if steps < 1 or not (0 <= start < 1 and 0 <= end < 1):
+            raise ValueError("MomentumRamp needs at least one step, and momenta from 0 up to, but not including, 1.")
+        self.steps, self.start, self.end = steps, start, end
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[float | Tensor]:
+        for group in self.optimizer.param_groups:
+            group["momentum"] = self.start + (self.end - self.start) * min(1, self.last_epoch / self.steps)
+        return [group["lr"] for group in self.optimizer.param_groups]

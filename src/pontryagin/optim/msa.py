@@ -1,0 +1,260 @@
+"""The method of successive approximations, basic and extended (Li, Chen, Tai and E, JMLR 2018)."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from pontryagin.control.hamiltonian import Hamiltonians, Regularizer, SweptStage
+from pontryagin.control.replay import RandomState, device_of, undisturbed
+from pontryagin.control.stages import Stages, find_stages, names_of
+from pontryagin.control.sweep import Sweep
+from pontryagin.maximisers.lbfgs import maximise_lbfgs
+from pontryagin.optim.checks import check_model, check_not_negative, check_skips, spared_from_decay
+from pontryagin.optim.ranks import process_group
+from pontryagin.optim.saved import progress_of, with_progress
+from pontryagin.optim.stagewise import Proposal, StageSolver
+
+Maximiser = Callable[[Hamiltonians, Tensor], Tensor]
+
+_FIRST_RHO = 30.0
+_RHO_RANGE = 1e-4, 1e10
+_ATTEMPTS = 6
+
+
+class EMSA(torch.optim.Optimizer):
+    """Every stage maximises its augmented Hamiltonian H̃, independently of the others, as published.
+
+    Args:
+        model: The network.
+        rho: The weight of the two feasibility errors. "auto" adapts it, and undoes any step that raises the loss,
+            which needs `step(closure)`. A number fixes it, for the loss at the scale it has.
+        lr: The share of the way to the maximiser that a step goes.
+        stages: Modules from tensor to tensor, or their names. By default the children of an `nn.Sequential`.
+        weight_decay: λ in R = λ/2 ‖W‖². Spares biases and normalisation parameters.
+        regularizer: A further R, as a function of one stage's parameters by name.
+        iterations: L-BFGS iterations for each maximisation.
+        perturbation: L-BFGS starts from θ plus uniform noise of this size. The authors use 0.005.
+        maximiser: Replaces L-BFGS. `maximiser(hamiltonian, start)` takes and returns flat parameters of shape
+            (stages, size); `hamiltonian(theta)` is each stage's rise in H̃.
+        batched: Solve stages of one structure together.
+        params: Parameters or parameter groups to train; all of the model's by default.
+        distributed: Under `torch.distributed`, the ranks that share out the stages, all given the same batches:
+            True for all of them, a process group, or False if this rank trains alone.
+
+    Attributes:
+        diagnostics: The latest step's ρ, gain in H and feasibility errors, and the counts of rejected and skipped steps.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        rho: float | Literal["auto"] = "auto",
+        *,
+        lr: float = 1.0,
+        stages: Stages = None,
+        weight_decay: float = 0.0,
+        regularizer: Regularizer | None = None,
+        iterations: int = 10,
+        perturbation: float = 0.0,
+        maximiser: Maximiser | None = None,
+        batched: bool = True,
+        params: Iterable[Any] | None = None,
+        distributed: "bool | dist.ProcessGroup" = True,
+    ) -> None:
+        self._method = type(self).__name__
+        check_model(model, self._method)
+        if isinstance(rho, str) and rho != "auto":
+            raise ValueError(f"rho must be a number or 'auto', not {rho!r}.")
+        if iterations < 1:
+            raise ValueError(f"iterations must be at least 1, not {iterations}.")
+        self.adaptive, self.rho = (True, _FIRST_RHO) if rho == "auto" else (False, float(rho))
+        check_not_negative(rho=self.rho, lr=lr, weight_decay=weight_decay, perturbation=perturbation)
+        modules = [stage for stage in dict.fromkeys(find_stages(model, stages)) if list(stage.parameters())]
+        self._stages = dict(zip(modules, names_of(model, modules), strict=True))
+        self._model, self._spared, self._distributed = model, spared_from_decay(model), distributed
+        super().__init__(model.parameters() if params is None else params, {"lr": lr, "weight_decay": weight_decay})
+        self._regularizer, self._maximiser = regularizer, maximiser
+        self._iterations, self._perturbation = iterations, perturbation
+        self._solver, self._sweep = StageSolver(batched), Sweep(model, self._stages)
+        weakref.finalize(self, self._sweep.remove)
+        self.steps = self.rejected_steps = self.skipped_steps = self._skips_in_a_row = 0
+        self._latest: dict[str, float] = {}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        owned = [parameter for stage in self._stages for parameter in stage.parameters()]
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self._model.named_parameters()}
+        for parameter in self.param_groups[-1]["params"]:
+            owners = sum(parameter is other for other in owned)
+            if parameter.requires_grad and (owners != 1 or parameter.dtype not in (torch.float32, torch.float64)):
+                fault = f"belongs to {owners} stages, not one" if owners != 1 else f"is {parameter.dtype}, not float32 or 64"
+                raise ValueError(
+                    f"{self._method} cannot train {names.get(parameter, 'a parameter')}: it {fault}. "
+                    "Change stages= or params=, or use FastEMSA."
+                )
+
+    @property
+    def diagnostics(self) -> dict[str, float]:
+        return {**self._latest, "rejected_steps": self.rejected_steps, "skipped_steps": self.skipped_steps}
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if self.adaptive and closure is None:
+            raise ValueError(
+                "rho='auto' checks each step against the loss, so call step(closure) with a function that zeroes the "
+                "gradients, computes the loss, calls backward and returns the loss. Or give rho a number, or use fit."
+            )
+        loss, random = None, RandomState(device_of(self._model))
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+
+        def loss_again() -> float:
+            assert closure is not None
+            gradients = {parameter: parameter.grad for parameter in self._model.parameters()}
+            for parameter in gradients:
+                parameter.grad = None
+            with undisturbed(self._model), random.replayed(), torch.enable_grad():
+                value = closure()
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+            return float(value.detach() if isinstance(value, Tensor) else value)
+
+        with torch.no_grad(), self._sweep.paused():
+            try:
+                self._step(loss, loss_again)
+            finally:
+                self._sweep.clear()
+        return loss
+
+    def _swept_stages(self) -> list[SweptStage]:
+        groups = {parameter: group for group in self.param_groups for parameter in group["params"]}
+        swept = []
+        for stage, name in self._stages.items():
+            trained: dict[str, Tensor] = {k: p for k, p in stage.named_parameters() if p in groups and p.grad is not None}
+            if stage in self._sweep.calls and trained:
+                decays = [0.0 if p in self._spared else groups[p]["weight_decay"] for p in trained.values()]
+                swept.append(SweptStage(stage, trained, decays, self._sweep.calls[stage]))
+            elif any(p.grad is not None and p.grad.any() for p in trained.values()):
+                raise ValueError(
+                    f"Stage {name!r} has a gradient but no costate, so {self._method} cannot train it. Call backward "
+                    "before each step, on a loss of the stage's output. Losses of input derivatives alone need FastEMSA."
+                )
+        return swept
+
+    def _step(self, loss: Any, loss_again: Callable[[], float]) -> None:
+        if not (stages := self._swept_stages()):
+            return
+        terminal = next(iter(self._sweep.calls.values()))
+        gradients = torch.cat([call.gradient.flatten() for call in terminal]).double()
+        rescaling = self._sweep.rescaling()
+        size = float(gradients.square().mean().sqrt()) * sum(len(call.state) for call in terminal) * rescaling
+        total = torch.stack([p.grad.sum() for s in stages for p in s.parameters.values()]).sum()  # type: ignore[union-attr]
+        group = process_group(self._distributed)
+        if not self._agreed(size + 0 * float(total), group):
+            self.skipped_steps += 1
+            self._skips_in_a_row += 1
+            check_skips(self._skips_in_a_row)
+            return
+        self._skips_in_a_row = 0
+        shares = {parameter: float(g["lr"]) for g in self.param_groups for parameter in g["params"]}
+        if not any(shares.values()):
+            return
+        unit = size if self.adaptive and size else 1.0
+        problems = self._solver.pose(stages, lambda same: Hamiltonians(same, self._regularizer, rescaling, unit), group)
+        for problem in problems:
+            if not problem.reproduces_sweep:
+                raise ValueError(
+                    f"Stage {self._stages[problem.stages[0].module]!r} gave another output when run again on the same "
+                    f"input, which {self._method} relies on. Run it without autocast and hidden state, or use FastEMSA."
+                )
+        before = {p: p.detach().clone() for stage in stages for p in stage.parameters.values()}
+        for _ in range(_ATTEMPTS):
+            for problem in problems:
+                problem.rho = self.rho
+            proposal = self._solver.solve(stages, problems, self._maximise, shares, group)
+            self._assign(proposal.values)
+            self._report(proposal, unit)
+            if not self.adaptive or self._judge(float(loss) - loss_again(), proposal, unit):
+                break
+            self._assign(before)
+            self.rejected_steps += 1
+        self.steps += 1
+
+    def _agreed(self, size: float, group: "dist.ProcessGroup | None") -> bool:
+        """Whether the sweep is finite on every rank. Ranks that were given different batches are refused."""
+        if group is None:
+            return math.isfinite(size)
+        sizes = torch.tensor([size, -size], device=device_of(self._model)).nan_to_num(math.inf, math.inf, math.inf)
+        dist.all_reduce(sizes, dist.ReduceOp.MAX, group)
+        largest, smallest = float(sizes[0]), -float(sizes[1])
+        if math.isfinite(largest) and not math.isclose(largest, smallest, rel_tol=1e-6):
+            raise ValueError(
+                f"{self._method} shares out stages, not data: give every rank the same model and batches, without DDP."
+            )
+        return math.isfinite(largest)
+
+    @staticmethod
+    def _assign(values: dict[Tensor, Tensor]) -> None:
+        for parameter, value in values.items():
+            parameter.copy_(value)
+
+    def _report(self, proposal: Proposal, unit: float) -> None:
+        self._latest = {
+            "rho": self.rho,
+            "gain": proposal.gain * unit,
+            "state_error": proposal.state_error,
+            "costate_error": proposal.costate_error * unit**2,
+        }
+
+    def _judge(self, loss_fall: float, proposal: Proposal, unit: float) -> bool:
+        """Adapt ρ to how much of the promised gain was real, and say whether the step stands."""
+        fall = loss_fall / unit - proposal.penalty_rise
+        if not proposal.augmented_gain:  # No stage moved.
+            factor, stands = 0.5, True
+        elif fall >= 0:
+            ratio = fall / proposal.augmented_gain
+            factor, stands = (0.7 if ratio > 1 else 1.0 if ratio > 0.25 else 1.5), True
+        else:
+            factor, stands = 4.0, False
+        self.rho = min(max(self.rho * factor, _RHO_RANGE[0]), _RHO_RANGE[1])
+        return stands
+
+    def _maximise(self, problem: Hamiltonians) -> Tensor:
+        if self._maximiser is not None:
+            return self._maximiser(problem, problem.start.clone())
+        first_scale = 1 / problem.rho if problem.rho else math.inf
+        if self._perturbation:
+            start = problem.start + torch.stack([self._noise(s, problem.start[0]) for s in problem.stages])
+            return maximise_lbfgs(problem, start, self._iterations, first_scale)
+        at_start = problem.start.new_zeros(len(problem.start)), problem.start_slope
+        return maximise_lbfgs(problem, problem.start, self._iterations, first_scale, at_start)
+
+    def _noise(self, stage: SweptStage, like: Tensor) -> Tensor:
+        seed = self.steps * len(self._stages) + list(self._stages).index(stage.module)
+        uniform = torch.rand(len(like), generator=torch.Generator().manual_seed(seed), dtype=like.dtype, device="cpu")
+        return ((2 * uniform - 1) * self._perturbation).to(like.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        counters = [self.steps, self.rejected_steps, self.skipped_steps, self._skips_in_a_row]
+        return with_progress(super().state_dict(), self._method, {"rho": self.rho, "counters": counters})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        progress = progress_of(state_dict, self._method)
+        super().load_state_dict(state_dict)
+        self.steps, self.rejected_steps, self.skipped_steps, self._skips_in_a_row = progress["counters"]
+        self.rho = progress["rho"]
+
+
+class MSA(EMSA):
+    """The classical method: every stage maximises H itself. Takes `EMSA`'s options, less `rho`.
+
+    It converges where the regulariser outweighs the loss's curvature, and can diverge elsewhere.
+    """
+
+    def __init__(self, model: nn.Module, **options: Any) -> None:
+        super().__init__(model, 0.0, **options)

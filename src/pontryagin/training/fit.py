@@ -1,0 +1,165 @@
+"""`fit`: train any model with any optimizer, over a budget."""
+
+import math
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from pontryagin.control.losses import Loss, resolve_loss
+from pontryagin.control.replay import device_of
+from pontryagin.models.perceptron import Perceptron
+from pontryagin.optim.msa import EMSA
+from pontryagin.training.batches import Batch, Batches, TensorBatches, as_batches, mean_over, placer
+from pontryagin.training.loop import Loop
+from pontryagin.training.methods import make_optimizer
+from pontryagin.training.progress import progress_bar
+from pontryagin.training.run import Run
+from pontryagin.training.schedule import Budget, Rates, Schedule
+from pontryagin.training.stopping import Stopping
+from pontryagin.training.team import Team
+
+DEFAULT_STEPS = 1000
+
+
+def fit(
+    model: nn.Module,
+    data: Any,
+    loss: str | Loss = "mse",
+    *,
+    val: Any = None,
+    optimizer: Optimizer | str | Callable[[nn.Module], Optimizer] = "fast-emsa",
+    steps: int | None = None,
+    epochs: float | None = None,
+    max_seconds: float | None = None,
+    batch_size: int | None = None,
+    schedule: Schedule | None = None,
+    metric: Loss | None = None,
+    val_every: int | None = None,
+    target: float | None = None,
+    patience: int | None = None,
+    tolerance: float | None = None,
+    seed: int = 0,
+    checkpoint: str | Path | None = None,
+    checkpoint_seconds: float = 5.0,
+    progress: bool | str = True,
+) -> Run:
+    """Train `model` in place, and leave it in evaluation mode with its best weights, after Ctrl-C too.
+
+    Args:
+        model: Any module that maps x to an output. Batches are moved to its device.
+        data: A pair (x, y) of tensors or arrays, a Dataset, or a DataLoader of pairs.
+        loss: "mse", "cross_entropy", "binary_cross_entropy", or a function (output, target) that gives a mean.
+        val: Validation data in any of those forms, or a function of the model that gives a score. Lower is better.
+        optimizer: An optimizer over the model, a function from the model to one, or a name such as "emsa" or "adamw".
+        steps: With `epochs` and `max_seconds`, the budget: whichever runs out first. 1,000 steps if none is given.
+        batch_size: For tensors and Datasets: 128 under 5,000 rows, otherwise 512.
+        schedule: "warmup-decay", "constant", a function from the share of the budget spent to a share of `lr`, or a
+            PyTorch scheduler. By default "warmup-decay", except for methods that choose their own step length.
+        metric: Scores validation batches in place of the loss.
+        val_every: Steps between validations; by default a fortieth of the budget.
+        target: Stop once the validation score is this low.
+        patience: Stop after this many validations without a new best.
+        tolerance: Stop once the training loss changes by less than this share from one window of steps to the next.
+        seed: Decides the order of batches.
+        checkpoint: A file to save to every `checkpoint_seconds`, and to carry on from if it exists. Needs (x, y) data.
+        progress: Whether to show a bar, or the label to show it with.
+    """
+    positive = {"steps": steps, "epochs": epochs, "max_seconds": max_seconds, "batch_size": batch_size}
+    for name, value in (positive | {"val_every": val_every, "patience": patience}).items():
+        if value is not None and not 0 < value < math.inf:
+            raise ValueError(f"{name} must be above 0, not {value}.")
+    if val is None and (target, patience, metric) != (None, None, None):
+        raise ValueError("target, patience and metric apply to validation: give val= too.")
+    batches, loss = as_batches(data, batch_size, seed), resolve_loss(loss)
+    if isinstance(model, Perceptron):
+        return _fit_perceptron(model, batches, epochs)
+    if checkpoint is not None and not isinstance(batches, TensorBatches):
+        raise ValueError("A DataLoader's position cannot be saved. To use checkpoint=, give the data as (x, y).")
+
+    team = Team(device_of(model))
+    team.copy_leader(model)
+    if not isinstance(optimizer, Optimizer):
+        optimizer = make_optimizer(optimizer, model) if isinstance(optimizer, str) else optimizer(model)
+    if not set(model.parameters()).intersection(p for group in optimizer.param_groups for p in group["params"]):
+        raise ValueError("The optimizer holds none of this model's parameters. Build it from the same model.")
+    epoch_steps = math.ceil(epochs * (batches.per_epoch or sum(1 for _ in batches.once()))) if epochs else None
+    most = min(filter(None, (steps, epoch_steps)), default=None if max_seconds else DEFAULT_STEPS)
+    stagewise = isinstance(optimizer, EMSA)
+    if schedule is None:
+        self_paced = isinstance(optimizer, torch.optim.LBFGS) or (stagewise and batches.per_epoch == 1)
+        schedule = "constant" if self_paced else "warmup-decay"
+    # Maximising H outright saturates bounded activations, so the loss of a diverging run need not overflow.
+    blow_up = 10.0 if isinstance(optimizer, EMSA) and not optimizer.adaptive else 1e12
+
+    loop = Loop(
+        model,
+        optimizer,
+        batches,
+        _backward(model, loss, Team(device_of(model), alone=stagewise), isinstance(batches, TensorBatches)),
+        _validation(model, val, resolve_loss(metric or loss), batch_size),
+        val_every,
+        Budget(most, max_seconds),
+        Rates(optimizer, schedule),
+        Stopping(target, patience, tolerance, blow_up),
+        team,
+        None if checkpoint is None else Path(checkpoint),
+        checkpoint_seconds,
+    )
+    if not model.training:  # Otherwise parts that the user has put in evaluation mode stay so.
+        model.train()
+    label = progress if isinstance(progress, str) else "fit"
+    with progress_bar(label if progress and team.leads else None) as show:
+        run = loop.train(show)
+    model.eval()
+    if run.stop_reason == "steps" and most != steps and epochs:
+        run.stop_reason = "epochs"
+    if run.stop_reason == "diverged" and progress:
+        advice = "Raise rho or the regulariser" if stagewise else "Lower lr"
+        warnings.warn(f"Training diverged at step {run.steps}, and went back to step {run.best_step}. {advice}.", stacklevel=2)
+    return run
+
+
+def _backward(model: nn.Module, loss: Loss, team: Team, split_batches: bool) -> Callable[[Batch], Tensor]:
+    """With several processes, each takes a slice of a tensor batch, or its own batch from a DataLoader."""
+    place, network = placer(model), model
+    if team.size > 1 and not isinstance(model, DistributedDataParallel):
+        # Looking for unused parameters also fixes the order of summation, which a resumed run must repeat.
+        network = DistributedDataParallel(model, find_unused_parameters=True)
+
+    def backward(batch: Batch) -> Tensor:
+        weight = 1.0
+        if team.size > 1 and split_batches and len(batch[0]) >= team.size:
+            rows, batch = len(batch[0]), (batch[0][team.rank :: team.size], batch[1][team.rank :: team.size])
+            weight = team.size * len(batch[0]) / rows
+        x, y = place(batch)
+        value = loss(network(x), y)
+        value = value if weight == 1 else value * weight
+        value.backward()
+        return team.mean(value.detach())
+
+    return backward
+
+
+def _validation(model: nn.Module, val: Any, measure: Loss, batch_size: int | None) -> Callable[[], float] | None:
+    if val is None:
+        return None
+    if callable(val):
+        return lambda: float(val(model))
+    batches = as_batches(val, batch_size, seed=0)
+    return lambda: mean_over(model, batches, measure)
+
+
+def _fit_perceptron(model: Perceptron, batches: Batches, epochs: float | None) -> Run:
+    x, y = (torch.cat(parts) for parts in zip(*batches.once(), strict=True))
+    model.epochs = math.ceil(epochs or model.epochs)
+    model.fit(x, y)
+    run = Run(stop_reason=model.stop_reason, best_step=len(model.history))
+    for mistakes in model.history:
+        run.record(step=run.steps + 1, seconds=None, loss=mistakes / len(x), mistakes=mistakes)
+    return run

@@ -1,0 +1,89 @@
+"""The whole of `pontryagin fit`: read the data, train, score, and write the run folder."""
+
+import hashlib
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+
+from pontryagin.data.errors import InputError
+from pontryagin.data.problem import Problem, Reading, load_problem
+from pontryagin.training.devices import usable_device
+from pontryagin.training.methods import method_name
+from pontryagin.training.recipe import Recipe, train
+from pontryagin.training.run_folder import SavedRun, is_run, load_run, write_run
+from pontryagin.training.scores import held_out_scores, outputs_of
+from pontryagin.training.team import Team
+from pontryagin.training.workspace import Workspace
+
+
+def data_fingerprint(problem: Problem) -> str:
+    digest = hashlib.sha256()
+    for array in (*problem.train, *problem.test):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def fit_to_folder(
+    source: Path,
+    output: Path,
+    reading: Reading,
+    recipe: Recipe,
+    *,
+    test: Path | None = None,
+    device: str = "cpu",
+    overwrite: bool = False,
+    resume: bool = False,
+    on_read: Callable[[Problem], None] = lambda _: None,
+) -> SavedRun | None:
+    """Returns the run, or None on the processes under `torchrun` that do not write it."""
+    began, recipe = time.perf_counter(), replace(recipe, method=method_name(recipe.method))
+    workspace, team = Workspace(output), Team(place := usable_device(device))
+    workspace.check(overwrite, resume)
+    if overwrite and workspace.output in source.resolve().parents:
+        raise InputError(f"Overwriting {output} would delete the data inside it. Choose another -o.")
+    problem = load_problem(source, reading, recipe.seed, test)
+    data = {"path": str(source), "test": test and str(test), "sha256": data_fingerprint(problem), **asdict(reading)}
+    fingerprint = hashlib.sha256(repr((data["sha256"], problem.encoding, recipe)).encode()).hexdigest()
+    if resume and is_run(output):
+        if (done := load_run(output)).summary["fingerprint"] == fingerprint:
+            if team.leads:
+                workspace.discard()
+            return done if team.leads else None
+        workspace.check(overwrite, resume=False)
+    team.agree(0)
+    if team.leads:
+        on_read(problem)
+        workspace.open(fingerprint, resume)
+    team.agree(0)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Training diverged")  # The recipe raises an error that says so.
+            trained = train(problem, recipe, place, workspace.folder / "checkpoints")
+    except ValueError:
+        if team.leads and not resume:
+            workspace.discard()
+        raise
+    if not team.leads:
+        return None
+    summary = {
+        "data": data,
+        "recipe": asdict(recipe),
+        "fingerprint": fingerprint,
+        "columns": [dict(zip(("name", "read_as", "detail"), row, strict=True)) for row in problem.encoding.describe()],
+        "rows": {"train": len(problem.train.x), "held_out": len(problem.test.x), "no_target": problem.rows_without_target},
+        "validation_losses": trained.validation_losses,
+        "chosen": str(trained.chosen),
+        "members": len(trained.runs),
+        "steps": trained.runs[0].steps,
+        "scores": [asdict(score) for score in held_out_scores(problem, outputs_of(trained.model, problem.test.x))],
+        "seconds": time.perf_counter() - began,
+    }
+    histories = [member.history for member in trained.runs]
+    run = SavedRun(trained.model, trained.chosen.architecture, problem.encoding, reading.spelling, summary, histories)
+    write_run(run, workspace.fresh_draft())
+    workspace.publish(overwrite)
+    return run

@@ -1,0 +1,144 @@
+"""The default recipe: choose a network on part of the training rows, then fit an ensemble of it on all of them."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from pontryagin.control.replay import RandomState
+from pontryagin.data.errors import InputError
+from pontryagin.data.problem import Problem, Split, split_rows
+from pontryagin.models.networks import Architecture, Ensemble, Standardise
+from pontryagin.training.batches import default_batch_size
+from pontryagin.training.fit import fit
+from pontryagin.training.methods import METHODS, make_optimizer
+from pontryagin.training.run import Run
+from pontryagin.training.scores import outputs_of, target_loss
+
+_LEAST_STEPS = 400
+_MAX_WEIGHTS = 200_000_000
+_COUPLED_DECAY = 1e-3  # Turns a decoupled weight decay into one of like strength for a term of the loss
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The user's choices about training. None leaves one to the recipe."""
+
+    method: str = "fast-emsa"
+    network: str | None = None
+    width: int | None = None
+    depth: int | None = None
+    activation: str | None = None
+    lr: float | None = None
+    weight_decay: float | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    ensemble: int | None = None
+    seed: int = 0
+
+
+class Candidate(NamedTuple):
+    architecture: Architecture
+    weight_decay: float
+
+    def __str__(self) -> str:
+        return f"{self.architecture}, weight decay {self.weight_decay:g}"
+
+
+@dataclass
+class Trained:
+    model: Ensemble
+    chosen: Candidate
+    validation_losses: dict[str, float]
+    runs: list[Run]
+
+
+def candidates_for(problem: Problem, recipe: Recipe) -> list[Candidate]:
+    """A smooth network for precise data, and a strongly decayed one for noisy data."""
+    images = problem.train.x.ndim > 2
+    if recipe.network == "conv" and not images:
+        raise InputError("A convolutional network needs images. For a table, use --network mlp or resnet.")
+    width = 64 if len(problem.train.x) < 5000 else 128
+    smooth, sturdy = Architecture("mlp", width, 3, "gelu"), Architecture("resnet", width, 3, "relu")
+    defaults = [Candidate(smooth, 0.1), Candidate(sturdy, 0.5)]
+    if images and recipe.network in (None, "conv"):
+        defaults = [Candidate(Architecture("conv", 32, 2, "relu"), 0.1)]
+    given: dict[str, Any] = {name: getattr(recipe, name) for name in ("width", "depth", "activation")}
+    given = {name: value for name, value in (given | {"kind": recipe.network}).items() if value is not None}
+    strength = 1 if METHODS[recipe.method].decoupled else _COUPLED_DECAY
+    candidates = [
+        Candidate(replace(architecture, **given), decay * strength if recipe.weight_decay is None else recipe.weight_decay)
+        for architecture, decay in defaults
+    ]
+    largest = candidates[0].architecture
+    if largest.width * (largest.width * largest.depth + problem.train.x[0].size) > _MAX_WEIGHTS or largest.depth > 1000:
+        raise InputError(f"The limits are {_MAX_WEIGHTS:,} weights and a depth of 1,000. Lower --width or --depth.")
+    return list(dict.fromkeys(candidates))
+
+
+def budget_for(problem: Problem, recipe: Recipe) -> tuple[int, int, int]:
+    """Steps, batch size and ensemble members."""
+    rows, images = len(problem.train.x), problem.train.x.ndim > 2
+    batch = recipe.batch_size or (128 if images else default_batch_size(rows))
+    steps = recipe.steps or max(_LEAST_STEPS, (4 if images else 2) * rows // batch)
+    if recipe.method in ("emsa", "msa", "lbfgs"):  # An iteration of these costs ten or more ordinary steps.
+        return recipe.steps or steps // 4, batch, recipe.ensemble or 1
+    return steps, batch, recipe.ensemble or (1 if images else 5 if steps <= 2 * _LEAST_STEPS else 2)
+
+
+def new_network(problem: Problem, architecture: Architecture, seed: int) -> nn.Sequential:
+    torch.manual_seed(seed)
+    network = architecture.build(problem.train.x.shape[1:], sum(t.width for t in problem.encoding.targets))
+    if isinstance(network[0], Standardise):
+        network[0].adapt(torch.from_numpy(problem.train.x))
+    return network
+
+
+def validation_split(problem: Problem, seed: int) -> tuple[Split, Split]:
+    """Four fifths of the training rows to fit on, and a fifth to choose by."""
+    x, y = problem.train
+    classes = y[:, 0] if problem.encoding.targets[0].classes else None
+    fitting, choosing = split_rows(len(x), len(x) // 5, seed + 1, classes)
+    return Split(x[fitting], y[fitting]), Split(x[choosing], y[choosing])
+
+
+def train(problem: Problem, recipe: Recipe, device: torch.device, checkpoints: Path | None) -> Trained:
+    """The held-out rows take no part. With `checkpoints`, a second call carries on where the first was stopped."""
+    candidates, loss = candidates_for(problem, recipe), target_loss(problem.encoding.targets)
+    steps, batch, members = budget_for(problem, recipe)
+
+    def fit_one(label: str, candidate: Candidate, data: Split, number: int) -> tuple[nn.Sequential, Run]:
+        seed = recipe.seed * 1000 + number
+        with RandomState(device).replayed():
+            network = new_network(problem, candidate.architecture, seed).to(device)
+            run = fit(
+                network,
+                tuple(data),
+                loss,
+                optimizer=lambda model: make_optimizer(recipe.method, model, recipe.lr, candidate.weight_decay),
+                steps=steps,
+                batch_size=batch,
+                seed=seed,
+                checkpoint=checkpoints and checkpoints / f"{label.split(' of ')[0].replace(' ', '-')}.safetensors",
+                checkpoint_seconds=2,
+                progress=label,
+            )
+        if run.stop_reason == "interrupted":
+            raise KeyboardInterrupt
+        if run.stop_reason == "diverged":
+            remedy = "Raise --weight-decay, or use --method emsa" if recipe.method == "msa" else "Lower --lr"
+            raise InputError(f"Training by {recipe.method} diverged at step {run.steps}. {remedy}.")
+        return network, run
+
+    losses = {}
+    if len(candidates) > 1:
+        fitting, choosing = validation_split(problem, recipe.seed)
+        for number, candidate in enumerate(candidates):
+            network, _ = fit_one(f"candidate {number + 1} of {len(candidates)}", candidate, fitting, number)
+            losses[str(candidate)] = float(loss(*map(torch.from_numpy, (outputs_of(network, choosing.x), choosing.y))))
+    chosen = candidates[int(np.argmin(list(losses.values()) or [0]))]
+    fitted = [fit_one(f"member {n + 1} of {members}", chosen, problem.train, n) for n in range(members)]
+    return Trained(Ensemble([network for network, _ in fitted]).eval(), chosen, losses, [run for _, run in fitted])

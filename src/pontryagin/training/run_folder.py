@@ -1,0 +1,123 @@
+"""A trained run on disk: `run.json`, `weights.safetensors`, `history.json` and `curves.png`."""
+
+import hashlib
+import json
+import math
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import safetensors.torch
+
+from pontryagin.data.encoding import Encoding
+from pontryagin.data.errors import InputError
+from pontryagin.data.images import Images
+from pontryagin.data.problem import open_like
+from pontryagin.data.table import Spelling
+from pontryagin.models.atomic import replaced_atomically
+from pontryagin.models.networks import Architecture, Ensemble
+from pontryagin.training.run import History, Run
+from pontryagin.training.scores import outputs_of
+
+FORMAT = "pontryagin-run"
+RUN_VERSION = 1
+_WEIGHTS = "weights.safetensors"
+
+
+@dataclass
+class SavedRun:
+    """A model with its preprocessing. `summary` holds the settings and scores, and `histories` one for each member."""
+
+    model: Ensemble
+    architecture: Architecture
+    encoding: Encoding
+    spelling: Spelling
+    summary: dict[str, Any]
+    histories: list[History]
+
+    def predict(self, data: Any, **spelling: Any) -> pd.DataFrame:
+        """One row for each row of a file, folder, data frame or array, and one column for each target.
+
+        Keywords say how the file is spelled where it cannot tell: `missing`, `decimal`, `dates` and `header`.
+        """
+        given = replace(Spelling(), **spelling)
+        opened = open_like(data, self.encoding, replace(given, missing=(*self.spelling.missing, *given.missing)))
+        predictions = self.encoding.decode(outputs_of(self.model, self.encoding.inputs(opened)))
+        if isinstance(opened, Images) and opened.files:
+            predictions.insert(0, "file", opened.files)
+        return predictions.set_axis(data.index) if isinstance(data, pd.DataFrame) else predictions
+
+
+def finite_json(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, dict):
+        return {key: finite_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(finite_json, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(value: Any, path: Path, indent: int | None = 1) -> None:
+    with replaced_atomically(path) as file:
+        file.write(json.dumps(finite_json(value), indent=indent).encode() + b"\n")
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_run(run: SavedRun, folder: Path) -> None:
+    with replaced_atomically(folder / _WEIGHTS) as file:
+        file.write(safetensors.torch.save({k: v.cpu().contiguous() for k, v in run.model.state_dict().items()}))
+    write_json(run.histories, folder / "history.json", indent=None)
+    Run(run.histories[0]).plot(folder / "curves.png")
+    record = {
+        "format": FORMAT,
+        "version": RUN_VERSION,
+        "summary": run.summary,
+        "architecture": asdict(run.architecture),
+        "members": len(run.model.members),
+        "spelling": asdict(run.spelling),
+        "encoding": run.encoding.as_json(),
+        "weights_sha256": _checksum(folder / _WEIGHTS),
+    }
+    write_json(record, folder / "run.json")
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / "run.json").is_file() and (folder / _WEIGHTS).is_file()
+
+
+def load_run(folder: str | Path) -> SavedRun:
+    """Open a folder that `pontryagin fit` wrote."""
+    folder = Path(folder)
+    if not (folder / "run.json").is_file():
+        raise InputError(f"{folder} is not a run folder: it has no run.json. Give the folder that `pontryagin fit -o` wrote.")
+    damaged = f"The run folder {folder} is damaged: {{}}. Restore it from a copy, or fit again."
+    try:
+        record = json.loads((folder / "run.json").read_bytes())
+        if record["format"] == FORMAT and record["version"] > RUN_VERSION:
+            raise InputError(f"The run in {folder} has format {record['version']}. Upgrade pontryagin to open it.")
+        if _checksum(folder / _WEIGHTS) != record["weights_sha256"]:
+            raise InputError(damaged.replace("{}", f"{_WEIGHTS} does not match its checksum"))
+        encoding, architecture = Encoding.from_json(record["encoding"]), Architecture(**record["architecture"])
+        shape, outputs = tuple(encoding.image_shape or [encoding.input_width]), sum(t.width for t in encoding.targets)
+        model = Ensemble([architecture.build(shape, outputs) for _ in range(record["members"])])
+        model.load_state_dict(safetensors.torch.load_file(folder / _WEIGHTS))
+        spelling = Spelling(**record["spelling"] | {"missing": tuple(record["spelling"]["missing"])})
+        histories = json.loads((folder / "history.json").read_bytes())
+        return SavedRun(model.eval(), architecture, encoding, spelling, record["summary"], histories)
+    except InputError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError(damaged.replace("{}", f"{Path(error.filename).name} is missing")) from None
+    except (ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise InputError(damaged.replace("{}", "run.json or history.json is not as it was written")) from error
+
+
+def check_not_an_input(output: Path, run: Path, data: Path | None) -> None:
+    own = [run / name for name in ("run.json", "history.json", _WEIGHTS)]
+    if output.is_dir() or any(path and path.exists() and output.exists() and output.samefile(path) for path in (*own, data)):
+        raise InputError(f"{output} is a folder, the data or a part of the run. Choose another -o.")

@@ -1,0 +1,60 @@
+"""The loss and the held-out scores for a run's targets."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pontryagin.control.losses import Loss
+from pontryagin.control.replay import device_of
+from pontryagin.data.problem import Problem
+from pontryagin.data.targets import Target
+
+
+def target_loss(targets: list[Target]) -> Loss:
+    """The mean over targets of squared error or cross-entropy. y has a column for each target."""
+    if not any(target.classes for target in targets):
+        return F.mse_loss
+
+    def loss(output: Tensor, y: Tensor) -> Tensor:
+        parts = zip(targets, output.split([target.width for target in targets], 1), y.unbind(1), strict=True)
+        each = [F.cross_entropy(z, v.long(), ignore_index=-2) if t.classes else F.mse_loss(z[:, 0], v) for t, z, v in parts]
+        return each[0] if len(each) == 1 else torch.stack(each).mean()
+
+    return loss
+
+
+@torch.no_grad()
+def outputs_of(model: nn.Module, x: np.ndarray) -> np.ndarray:
+    device, rows = device_of(model), 256 if x.ndim > 2 else 8192
+    return torch.cat([model(part.to(device, torch.float32)).cpu() for part in torch.from_numpy(x).split(rows)]).numpy()
+
+
+@dataclass
+class Score:
+    """Beside what always guessing the training rows' mean, or their commonest class, would score."""
+
+    target: str
+    metric: str
+    value: float
+    constant_guess: float
+
+    def __str__(self) -> str:
+        if self.metric == "accuracy":
+            return f"{self.target}: accuracy {self.value:.2%} (constant guess {self.constant_guess:.2%})"
+        return f"{self.target}: RMSE {self.value:.4g} (constant guess {self.constant_guess:.4g})"
+
+
+def held_out_scores(problem: Problem, outputs: np.ndarray) -> list[Score]:
+    scores, start = [], 0
+    for target, train, test in zip(problem.encoding.targets, problem.train.y.T, problem.test.y.T, strict=True):
+        part, start = outputs[:, start : start + target.width], start + target.width
+        if target.classes:
+            guesses = part.argmax(1), np.bincount(train.astype(int)).argmax()
+            scores.append(Score(target.name, "accuracy", *(float(np.mean(guess == test)) for guess in guesses)))
+        else:
+            errors = (float(np.sqrt(np.mean((guess - test) ** 2))) for guess in (part[:, 0], train.mean()))
+            scores.append(Score(target.name, "rmse", *(target.scale * error for error in errors)))
+    return scores

@@ -1,0 +1,151 @@
+"""The closed form and the moments, against dense solves and autograd."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from problems import flat
+from torch import nn
+
+import pontryagin as pt
+from pontryagin.control.layers import find_affine_layers
+from pontryagin.control.moments import layout_of, measure
+from pontryagin.control.recorder import Recorder
+from pontryagin.maximisers.closed_form import input_scales, inverse_factor, maximise, polar_factor
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def random_blocks(count, size):
+    rows = torch.randn(count, 3 * size, size) * torch.logspace(-1, 1, size)
+    return rows.mT @ rows / (3 * size)
+
+
+def factors(g, a, epsilon, root):
+    scales = input_scales(a, 1)
+    left, _ = inverse_factor(g, torch.full((len(g),), epsilon), None, root)
+    right, _ = inverse_factor(a, torch.full((len(a),), epsilon), scales, root)
+    return left, right, torch.diag(scales.flatten())
+
+
+@pytest.mark.parametrize("epsilon", [1.0, 1e-3])
+@pytest.mark.parametrize(("outputs", "inputs"), [((1, 3), (1, 5)), ((2, 2), (3, 2)), ((4, 1), (1, 3)), ((1, 2), (5, 1))])
+def test_direction_solves_the_penalised_problem(outputs, inputs, epsilon):
+    g_blocks, a_blocks = random_blocks(*outputs), random_blocks(*inputs)
+    g, a = torch.block_diag(*g_blocks), torch.block_diag(*a_blocks)
+    left, right, s = factors(g_blocks, a_blocks, epsilon, root=False)
+    slope = torch.randn(len(g), len(a))
+
+    def penalties(d):
+        d = d.view_as(slope)
+        terms = (epsilon * d @ a @ d.T, epsilon * d.T @ g @ d @ s, d.T @ g @ d @ a, epsilon**2 * d @ s @ d.T)
+        return sum(term.trace() for term in terms) / 2
+
+    exact = torch.linalg.solve(torch.autograd.functional.hessian(penalties, torch.zeros(slope.numel())), slope.flatten())
+    direction, square = maximise(slope[None], left, right, spectral=False)
+    torch.testing.assert_close(F.normalize(direction.flatten(), dim=0), F.normalize(exact, dim=0))
+    torch.testing.assert_close(square.squeeze(), (direction[0] @ (a + epsilon * s) @ direction[0].T).trace())
+
+
+def test_polar_factor_keeps_the_singular_vectors_and_evens_the_values():
+    x = torch.randn(1, 9, 4) * torch.tensor([1, 0.5, 0.2, 0.1])
+    u, before, vh = torch.linalg.svd(x[0], full_matrices=False)
+    after = u.T @ polar_factor(x, 5)[0] @ vh.T
+    torch.testing.assert_close(after, after.diag().diag())
+    assert before.max() / before.min() > 8
+    assert after.diag().max() / after.diag().min() < 1.8
+
+
+def test_spectral_direction_is_the_polar_factor_in_whitened_coordinates():
+    g, a = random_blocks(1, 3), random_blocks(1, 4)
+    left, right, s = factors(g, a, 0.1, root=True)
+    torch.testing.assert_close(right[0].T @ right[0], (a[0] + 0.1 * s).inverse())
+    slope = torch.randn(1, 3, 4)
+    direction, square = maximise(slope, left, right, spectral=True)
+    u, _, vh = torch.linalg.svd((left @ slope @ right.mT)[0], full_matrices=False)
+    core = u.T @ left[0].T.inverse() @ direction[0] @ right[0].inverse() @ vh.T
+    torch.testing.assert_close(core, core.diag().abs().diag())
+    torch.testing.assert_close(square.squeeze(), (direction[0] @ (a[0] + 0.1 * s) @ direction[0].T).trace())
+
+
+LAYERS = [
+    (lambda: nn.Linear(5, 3), (7, 5)),
+    (lambda: nn.Linear(5, 3), (5,)),
+    (lambda: nn.Linear(5, 3, bias=False), (2, 4, 3, 5)),
+    (lambda: nn.Conv1d(4, 6, 3, stride=2, padding=2, dilation=2), (3, 4, 11)),
+    (lambda: nn.Conv1d(4, 6, 4, padding="same", padding_mode="reflect"), (4, 11)),
+    (lambda: nn.Conv2d(4, 6, (2, 3), stride=(2, 1), padding=(0, 1), groups=2), (2, 4, 7, 6)),
+    (lambda: nn.Conv2d(4, 8, 3, groups=4, padding="valid"), (2, 4, 6, 6)),
+    (lambda: nn.Conv2d(3, 2, (2, 3), padding="same", dilation=(1, 2)), (2, 3, 6, 7)),
+    (lambda: nn.Conv2d(3, 2, 3, padding=1, padding_mode="circular").to(memory_format=torch.channels_last), (2, 3, 5, 5)),
+    (lambda: nn.Conv3d(2, 3, (2, 3, 1), stride=(1, 2, 1), padding=1, padding_mode="replicate"), (2, 2, 3, 5, 4)),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(("build", "shape"), LAYERS)
+def test_patches_times_costates_equal_autograds_gradient(build, shape):
+    module, x = build(), torch.randn(shape)
+    (layer,) = find_affine_layers(module)
+    recorder = Recorder(module, [layer])
+    module(x).sin().sum().backward()
+    rows = recorder.samples[layer].calls
+    gradient = torch.einsum("rgo,rgi->goi", rows.costates, rows.inputs)
+    torch.testing.assert_close(gradient.reshape(module.weight.shape), module.weight.grad)
+    index = torch.tensor([rows.count - 1, 0])
+    torch.testing.assert_close(layer.input_rows(module, x, index), rows.inputs[index])
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(("build", "shape"), LAYERS)
+def test_a_step_moves_the_output_by_at_most_its_radius(build, shape):
+    module, x = build(), torch.randn(shape)
+    optimizer, before = pt.FastEMSA(module, lr=0.1, norm="rms"), module(x).detach()
+    radius = 0.1 * optimizer._pace.trust * min(1, before.numel() / len(module.weight) / 128) ** 0.5
+    (module(x) * (weights := torch.randn_like(before))).sum().backward()
+    optimizer.step()
+    change = module(x) - before
+    assert 0.7 * radius < change.square().mean().sqrt() < 1.3 * radius
+    assert (change * weights).sum() < 0
+
+
+@pytest.mark.parametrize("convolution", [False, True])
+def test_every_use_of_a_weight_in_a_derivative_loss_is_seen(convolution):
+    kind = (lambda i, o: nn.Conv1d(i, o, 2)) if convolution else nn.Linear
+    model = nn.Sequential(kind(2, 5), nn.Tanh(), kind(5, 4), nn.Tanh(), kind(4, 1))
+    recorder = Recorder(model, layers := find_affine_layers(model))
+    recorder.follows_derivatives = True
+    x = torch.randn((6, 2, 5) if convolution else (6, 2), requires_grad=True)
+    u = model(x)
+    (first,) = torch.autograd.grad(u.sum(), x, create_graph=True)
+    (second,) = torch.autograd.grad(first[:, 0].sum(), x, create_graph=True)
+    (second.square().mean() + (first * x).mean() + u.square().mean()).backward()
+    for layer in layers:
+        products = [rows.costates[:, 0].T @ rows.inputs[:, 0] for rows in recorder.samples[layer].uses]
+        assert len(products) > 1
+        torch.testing.assert_close(sum(products).view_as(layer.weight), layer.weight.grad)
+
+
+def test_moments_of_a_large_batch_are_estimated_from_a_bounded_sample():
+    module, x = nn.Linear(3, 2), torch.randn(400, 50, 3) * torch.linspace(0.2, 2, 50)[:, None] + 1
+    (layer,) = find_affine_layers(module)
+    recorder = Recorder(module, [layer])
+    module(x).square().mean().backward()
+    assert len(recorder.samples[layer].calls.inputs) == 1024
+    rows = F.pad(x.view(-1, 3), (0, 1), value=1)
+    estimate = measure(recorder.samples[layer], layout_of(layer, biased=True)).inputs[0]
+    torch.testing.assert_close(estimate, rows.T @ rows / len(rows), rtol=0.2, atol=0)
+
+
+def test_stacked_layers_move_as_they_would_alone():
+    ends = []
+    for separate in (False, True):
+        torch.manual_seed(0)
+        model, x = pt.resnet_mlp(3, 1, 8, 4), torch.randn(50, 3)
+        optimizer = pt.FastEMSA(model, params=[{"params": stage.parameters()} for stage in model] if separate else None)
+        for _ in range(20):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), x[:, :1].sin()).backward()
+            optimizer.step()
+        assert len(optimizer._stacks) == (6 if separate else 3)
+        ends.append(flat(model))
+    torch.testing.assert_close(*ends)

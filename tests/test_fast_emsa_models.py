@@ -1,0 +1,212 @@
+"""FastEMSA on the models that people really write."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from problems import Wired, assert_same, flat, mlp, regression, rules, tensors_in, train
+from torch import nn
+
+import pontryagin as pt
+
+
+def assert_all_train(model, x, y, steps=40, loss=F.mse_loss):
+    before, optimizer = copy.deepcopy(dict(model.named_parameters())), pt.FastEMSA(model)
+    losses = train(model, optimizer, x, y, steps, loss)
+    assert losses[-1] < 0.9 * losses[0]
+    assert [name for name, now in model.named_parameters() if torch.equal(now, before[name])] == []
+    return optimizer
+
+
+@pytest.mark.parametrize("shape", [(32, 4), (8, 5, 4)])
+def test_in_place_operations(shape, float64):
+    def in_place(self, x):
+        hidden = F.relu(self.a(x), inplace=True)
+        out = self.b(hidden)
+        out += hidden
+        return self.c(out)
+
+    def out_of_place(self, x):
+        hidden = F.relu(self.a(x))
+        return self.c(self.b(hidden) + hidden)
+
+    x, parts = torch.randn(shape), {"a": nn.Linear(4, 8), "b": nn.Linear(8, 8), "c": nn.Linear(8, 1)}
+    models = [Wired(function, **copy.deepcopy(parts)) for function in (in_place, out_of_place)]
+    for model in models:
+        assert set(rules(assert_all_train(model, x, x[..., :1].sin())).values()) == {"closed form"}
+    assert_same(*models)
+
+
+def test_weights_that_no_forward_runs_take_the_diagonal_rule():
+    block = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
+    model = Wired(lambda self, x: F.linear(self.block(x), self.fc.weight), block=block, fc=nn.Linear(8, 1, bias=False))
+    x = torch.randn(16, 5, 8)
+    plan = rules(assert_all_train(model, x, x[..., :1].flip(1)))
+    assert plan["block.linear1.weight"] == "closed form"
+    assert {plan[f"block.self_attn.{name}"] for name in ("in_proj_weight", "out_proj.weight")} == {"diagonal"}
+    assert plan["fc.weight"] == "diagonal"
+    with torch.no_grad():
+        assert model.eval()(x).isfinite().all()
+
+
+def test_a_tied_embedding_and_head_have_one_state():
+    model = nn.Sequential(nn.Embedding(11, 6), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 11, bias=False))
+    model[3].weight = model[0].weight
+    tokens = torch.arange(11).repeat(12)
+    optimizer = assert_all_train(model, tokens, (tokens + 1) % 11, loss=F.cross_entropy)
+    assert rules(optimizer) == {"0.weight": "diagonal", "1.weight": "closed form", "1.bias": "closed form"}
+    assert len(optimizer.state) == 2
+
+
+def test_a_layer_called_twice_moves_as_if_called_once(float64):
+    (x, y), whole = regression(10), mlp()
+    split = Wired(lambda self, x: torch.cat([self.net(x[:7]), self.net(x[7:])]), net=mlp())
+    for model in (whole, split):
+        train(model, pt.FastEMSA(model), x, y, 20)
+    assert_same(whole, split)
+
+
+def test_two_layers_that_share_a_weight():
+    model = mlp()
+    model[4].weight = model[2].weight
+    assert rules(assert_all_train(model, *regression()))["2.weight"] == "closed form"
+
+
+def test_what_has_no_gradient_does_not_move_and_holds_back_nothing():
+    def forward(self, x):
+        hidden = self.frozen(self.always(self.first(x)).tanh())
+        return self.head(hidden + self.odd(hidden) if self.use_odd else hidden)
+
+    square = {name: nn.Linear(8, 8) for name in ("always", "odd", "unused", "frozen")}
+    model, (x, y) = Wired(forward, first=nn.Linear(4, 8, bias=False), head=nn.Linear(8, 1), **square), regression()
+    model.frozen.weight.requires_grad_(False)
+    optimizer = pt.FastEMSA(model, weight_decay=0.1)
+    for step in range(40):
+        model.use_odd = step % 2 == 1
+        model.frozen.weight.requires_grad_(step >= 20)
+        model.always.bias.requires_grad_(not 10 <= step < 30)
+        before = copy.deepcopy(model.state_dict())
+        train(model, optimizer, x, y, 1)
+        for name, parameter in model.named_parameters():
+            assert torch.equal(parameter, before[name]) == (parameter.grad is None), (step, name)
+    assert rules(optimizer)["frozen.weight"] == rules(optimizer)["odd.weight"] == "closed form"
+
+
+def test_every_kind_of_parameter_trains():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x.flip(-1))
+
+    def forward(self, tokens):
+        x = self.lstm(self.layer_norm(self.embedding(tokens) + self.sparse(tokens)))[0]
+        x = self.up(self.depthwise(self.batch_norm(x.mT))).mean(2)
+        return self.scalar * self.doubled(self.normed(x).tanh()) * self.phase.abs()
+
+    model = Wired(
+        forward,
+        embedding=nn.Embedding(9, 6),
+        sparse=nn.Embedding(9, 6, sparse=True),
+        layer_norm=nn.LayerNorm(6),
+        lstm=nn.LSTM(6, 6, batch_first=True),
+        batch_norm=nn.BatchNorm1d(6),
+        depthwise=nn.Conv1d(6, 6, 2, groups=6),
+        up=nn.ConvTranspose1d(6, 6, 2),
+        normed=nn.utils.parametrizations.weight_norm(nn.Linear(6, 6)),
+        doubled=Doubled(6, 1),
+        scalar=nn.Parameter(torch.tensor(1.0)),
+        phase=nn.Parameter(torch.tensor([1 + 1j])),
+    )
+    tokens = torch.randint(9, (64, 4))
+    plan = rules(assert_all_train(model, tokens, tokens[:, :1] / 4 - 1))
+    assert [name for name, rule in plan.items() if rule == "closed form"] == ["depthwise.weight", "depthwise.bias"]
+
+
+def test_a_model_without_affine_layers():
+    x = torch.randn(32, 4)
+    assert_all_train(nn.LayerNorm(4), x, x + 1)
+
+
+def state_bytes(optimizer):
+    return sum(tensor.nbytes for tensor in tensors_in(optimizer.state))
+
+
+@pytest.mark.parametrize("shape", [(16, 50_000), (50_000, 16), (301, 7), (130, 700)])
+def test_wide_layers_take_blocked_or_diagonal_factors(shape):
+    model, x = nn.Linear(*shape), torch.randn(32, shape[0])
+    optimizer = assert_all_train(model, x, torch.zeros(32, shape[1]), steps=20)
+    assert state_bytes(optimizer) == optimizer.plan().state_bytes < 4 * 2**20 + 8 * model.weight.numel()
+
+
+@pytest.mark.parametrize("width", [128, 192, 768])
+def test_state_on_a_transformer_is_at_most_twice_adamws(width):
+    with torch.device("meta"):
+        sizes = [(1, 1)] * 4 + [(1, 4), (4, 1)]
+        model = nn.ModuleList([nn.Embedding(65, width), *(nn.Linear(i * width, o * width) for i, o in sizes * 4)])
+    assert pt.FastEMSA(model).plan().state_bytes <= 2 * sum(2 * p.nbytes for p in model.parameters())
+
+
+def test_parameters_in_place_of_the_model():
+    for optimizer in (pt.FastEMSA, pt.EMSA, pt.MSA, pt.GradientMSA):
+        with pytest.raises(TypeError, match="pass the model"):
+            optimizer(mlp().parameters())
+
+
+def test_a_subset_and_a_parameter_outside_the_model():
+    (x, y), model, offset = regression(), mlp(), nn.Parameter(torch.zeros(()))
+    first = flat(model[0])
+    optimizer = pt.FastEMSA(model, params=[*model[1:].parameters(), offset])
+    losses = train(model, optimizer, x, y, 60, lambda output, target: F.mse_loss(output + offset, target))
+    assert losses[-1] < losses[0] / 3
+    assert torch.equal(flat(model[0]), first)
+    assert offset != 0
+    assert rules(optimizer)["0.weight"] == "frozen"
+    assert "(outside the model)" in str(optimizer.plan())
+
+
+def test_function_transforms_inside_the_loss():
+    (x, y), model = regression(), mlp()
+    optimizer, losses = pt.FastEMSA(model), []
+    for _ in range(30):
+        optimizer.zero_grad()
+        jacobian = torch.func.vmap(torch.func.jacrev(model))(x)
+        losses.append(F.mse_loss(model(x), y) + 0.01 * jacobian.square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_architectures_and_loops_agree_with_the_plain_loop(seed, float64):
+    draw, channels, layers = random.Random(seed), 2, []
+    torch.manual_seed(seed)
+    for _ in range(draw.randint(0, 2)):
+        wider = channels * draw.randint(1, 2)
+        options = {"groups": draw.choice([1, channels]), "bias": draw.random() < 0.7, "dilation": draw.randint(1, 2)}
+        layers += [nn.Conv1d(channels, wider, 3, padding="same", **options), nn.ReLU(inplace=draw.random() < 0.5)]
+        channels = wider
+    width = 60
+    for _ in range(draw.randint(1, 3)):
+        wider = draw.choice([width, 7, 150])
+        layer = nn.Linear(width, wider, bias=draw.random() < 0.7)
+        layers += [pt.Residual(layer, 0.5) if wider == width else layer, draw.choice([nn.Tanh(), nn.LayerNorm(wider)])]
+        width = wider
+    plain = nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * width, 2))
+    draw.choice(list(plain.parameters())[:-2]).requires_grad_(False)
+    odd, x, norm = copy.deepcopy(plain), torch.randn(24, 2, 60), draw.choice(["rms", "spectral"])
+    y = x.mean(2) * 5
+    losses = train(plain, pt.FastEMSA(plain, norm=norm), x, y, 12)
+    optimizer = pt.FastEMSA(odd, norm=norm)
+    for _ in range(12):
+        draw.choice([odd, optimizer]).zero_grad(set_to_none=draw.random() < 0.5)
+        for rows in torch.arange(24).tensor_split(sorted(draw.sample(range(1, 24), draw.randint(0, 2)))):
+            with torch.set_grad_enabled(draw.random() < 0.5):
+                odd(x[:3])
+            (F.mse_loss(odd(x[rows]), y[rows]) * len(rows) / 24).backward()
+        optimizer.step()
+        if draw.random() < 0.2:
+            state, optimizer = optimizer.state_dict(), pt.FastEMSA(odd)
+            optimizer.load_state_dict(state)
+    assert losses[-1] < losses[0]
+    assert_same(plain, odd)

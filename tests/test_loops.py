@@ -1,0 +1,321 @@
+"""The optimizers in the loops that people really write."""
+
+import copy
+import gc
+import io
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from problems import Wired, assert_same, flat, mlp, regression, rules, train
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
+
+import pontryagin as pt
+
+fixed_rho = partial(pt.EMSA, rho=20.0, iterations=3)
+both = pytest.mark.parametrize("make", [pt.FastEMSA, fixed_rho], ids=["FastEMSA", "EMSA"])
+
+
+def assert_same_as_plain(make, one_step, rows=32, steps=12, wrap=lambda model: model, tolerance=1e-7):
+    (x, y), plain, model = regression(rows), mlp(), mlp()
+    train(plain, make(plain), x, y, steps)
+    optimizer, network = make(model), wrap(model)
+    for _ in range(steps):
+        one_step(network, optimizer, x, y)
+    assert not torch.equal(flat(model), flat(mlp()))
+    assert_same(plain, model, tolerance)
+    return optimizer
+
+
+def plain_step(model, optimizer, x, y):
+    optimizer.zero_grad()
+    F.mse_loss(model(x), y).backward()
+    optimizer.step()
+
+
+@both
+def test_other_passes_between_steps_change_nothing(make, float64):
+    def step(model, optimizer, x, y):
+        with torch.no_grad():
+            model(x * 3)
+        with torch.inference_mode():
+            model(x * 4)
+        model(x * 5)
+        probe = (x * 6).requires_grad_()
+        torch.autograd.grad(model(probe).sum(), probe)
+        model(x * 7).sum().backward()  # Its gradient is thrown away.
+        plain_step(model, optimizer, x, y)
+
+    assert_same_as_plain(make, step)
+
+
+@both
+@pytest.mark.parametrize("when", ["before backward", "after step", "model only", "to zeros"])
+def test_where_zero_grad_stands(make, when, float64):
+    def step(model, optimizer, x, y):
+        loss = F.mse_loss(model(x), y)
+        if when == "before backward":
+            optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if when != "before backward":
+            (model if when == "model only" else optimizer).zero_grad(set_to_none=when != "to zeros")
+
+    assert_same_as_plain(make, step)
+
+
+@both
+@pytest.mark.parametrize("sizes", [(12, 12, 8), (31, 1), (900, 1500, 100)])
+def test_micro_batches(make, sizes, float64):
+    def step(model, optimizer, x, y):
+        optimizer.zero_grad()
+        for part, target in zip(x.split(sizes), y.split(sizes), strict=True):
+            (F.mse_loss(model(part), target) * len(part) / len(x)).backward()
+        optimizer.step()
+
+    assert_same_as_plain(make, step, rows=sum(sizes), steps=6)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_last_batch_of_one_row(reduction):
+    (x, y), ends = regression(513), []
+    for rows in (512, 513):
+        optimizer = pt.FastEMSA(model := mlp())
+        for _ in range(40):
+            for part, target in zip(x[:rows].split(128), y[:rows].split(128), strict=True):
+                train(model, optimizer, part, target, 1, partial(F.mse_loss, reduction=reduction))
+        ends.append(F.mse_loss(model(x), y).item())
+    assert ends[1] < 3 * ends[0]
+
+
+@both
+@pytest.mark.parametrize("scale", [1.0, 65536.0])
+def test_a_loss_scaler_and_the_step_it_skips(make, scale, float64):
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=2)
+
+    def step(model, optimizer, x, y):
+        for targets in (y * torch.inf, y) if scaler.get_scale() > scale else (y,):
+            model.zero_grad()
+            scaler.scale(F.mse_loss(model(x), targets)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    assert_same_as_plain(make, step)
+
+
+def test_autocast_and_clipping():
+    (x, y), model = regression(), mlp()
+    optimizer = pt.FastEMSA(model)
+    for _ in range(100):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = F.mse_loss(model(x), y)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+    assert loss < 0.01
+    assert set(rules(optimizer).values()) == {"closed form"}
+
+
+def test_saved_state_carries_on_bit_for_bit_in_a_new_process(tmp_path):
+    script = """
+import sys, torch, pontryagin as pt
+from problems import *
+torch.set_num_threads(1)
+def build(name):
+    model = nn.Sequential(mlp(outputs=8), nn.LayerNorm(8), nn.Linear(8, 1))
+    return model, getattr(pt, name)(model)
+if __name__ == "__main__":
+    for name, saved in torch.load(sys.argv[1], weights_only=True).items():
+        model, optimizer = build(name)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        train(model, optimizer, *regression(), 13)
+        assert torch.equal(flat(model), saved["end"]), name
+"""
+    exec(script, scope := {"__name__": "parent"})
+    saved = {}
+    for name in ("FastEMSA", "EMSA"):
+        model, optimizer = scope["build"](name)
+        train(model, optimizer, *regression(), 7)
+        saved[name] = copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+        train(model, optimizer, *regression(), 13)
+        saved[name]["end"] = flat(model)
+    torch.save(saved, tmp_path / "saved.pt")
+    subprocess.run([sys.executable, "-c", script, tmp_path / "saved.pt"], cwd=Path(__file__).parent, check=True)
+
+
+def test_foreign_state_is_refused_and_changes_nothing():
+    optimizer, other = pt.FastEMSA(model := mlp()), pt.FastEMSA(wider := mlp(width=5))
+    train(model, optimizer, *regression(), 2)
+    train(wider, other, *regression(), 2)
+    own = copy.deepcopy(optimizer.state_dict())
+    future = own | {"pontryagin": own["pontryagin"] | {"version": 99}}
+    adams = torch.optim.Adam(model.parameters()).state_dict()
+    for state, message in ((other.state_dict(), "another model"), (future, "Upgrade"), (adams, "not saved by")):
+        with pytest.raises(ValueError, match=message):
+            optimizer.load_state_dict(state)
+    torch.testing.assert_close(optimizer.state_dict()["state"], own["state"])
+
+
+@both
+def test_each_group_moves_in_proportion_to_its_rate(make, float64):
+    moves = []
+    for rates in ((0.1, 0.1), (0.05, 0.0), (0.0, 0.05)):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 1))
+        kinds = [[p for p in model.parameters() if p.ndim == ndim] for ndim in (2, 1)]
+        before = [nn.utils.parameters_to_vector(kind).detach() for kind in kinds]
+        optimizer = make(model, params=[{"params": kind, "lr": lr} for kind, lr in zip(kinds, rates, strict=True)])
+        train(model, optimizer, *regression(), 1)
+        moves.append([nn.utils.parameters_to_vector(kind) - old for kind, old in zip(kinds, before, strict=True)])
+    assert moves[0][0].all()
+    torch.testing.assert_close(moves[1], [moves[0][0] / 2, 0 * moves[0][1]], rtol=1e-6, atol=0)
+    assert not moves[2][0].any()
+
+
+@pytest.mark.parametrize("kind", ["cosine", "one cycle", "plateau"])
+def test_schedulers(kind):
+    (x, y), model = regression(), mlp()
+    optimizer = pt.FastEMSA(model)
+    scheduler = {
+        "cosine": lambda: lr_scheduler.CosineAnnealingLR(optimizer, 60),
+        "one cycle": lambda: lr_scheduler.OneCycleLR(optimizer, 0.03, total_steps=61),
+        "plateau": lambda: lr_scheduler.ReduceLROnPlateau(optimizer, patience=18),
+    }[kind]()
+    lengths = []
+    for _ in range(60):
+        before = flat(model)
+        (loss,) = train(model, optimizer, x, y, 1)
+        scheduler.step(*[1.0] * (kind == "plateau"))
+        lengths.append((flat(model) - before).norm())
+    assert loss < 0.2
+    assert lengths[-1] < max(lengths) / 20
+
+
+@both
+def test_copies_are_independent_and_need_no_package(make, float64):
+    def step(model, optimizer, x, y):
+        twin, file = copy.deepcopy(model), io.BytesIO()
+        twin(x * 9).sum().backward()
+        torch.save(model, file)
+        assert b"pontryagin" not in file.getvalue()
+        torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), model(x))
+        plain_step(model, optimizer, x, y)
+
+    assert_same_as_plain(make, step, steps=3)
+
+
+def test_a_copy_of_model_and_optimizer_together_carries_on():
+    optimizer = pt.FastEMSA(model := mlp())
+    train(model, optimizer, *regression(), 5)
+    twin, twins_optimizer = copy.deepcopy((model, optimizer))
+    assert train(model, optimizer, *regression(), 9) == train(twin, twins_optimizer, *regression(), 9)
+
+
+@both
+def test_no_hook_outlives_its_optimizer(make):
+    model = mlp()
+    first, second = make(model), make(model)
+    train(model, second, *regression(), 2)
+    del first, second
+    gc.collect()
+    assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
+
+
+@both
+def test_an_idle_second_optimizer_changes_nothing(make, float64):
+    idle = []
+    assert_same_as_plain(make, plain_step, wrap=lambda model: idle.append(make(model)) or model)
+
+
+@pytest.mark.parametrize(("make", "fullgraph"), [(pt.FastEMSA, True), (fixed_rho, False)])
+def test_compiled_models(make, fullgraph, float64):
+    torch.compiler.reset()
+    assert_same_as_plain(make, plain_step, wrap=partial(torch.compile, backend="aot_eager", fullgraph=fullgraph))
+
+
+def test_a_model_compiled_before_its_optimizer_still_trains():
+    torch.compiler.reset()
+    (x, y), model = regression(), torch.compile(mlp(), backend="aot_eager", fullgraph=True)
+    model(x)
+    losses = train(model, pt.FastEMSA(model), x, y, 60)
+    assert losses[-1] < losses[0] / 3
+
+
+def test_an_exported_model_holds_nothing_of_ours():
+    optimizer = pt.FastEMSA(model := mlp())
+    train(model, optimizer, *regression(), 1)
+    assert "pontryagin" not in torch.export.export(model, (regression()[0],)).graph_module.code
+
+
+@both
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(make, reentrant, float64):
+    def forward(self, x):
+        return self.net[5:](checkpoint(self.net[1:5], self.net[0](x), use_reentrant=reentrant))
+
+    assert_same_as_plain(make, plain_step, wrap=lambda model: Wired(forward, net=model))
+
+
+@pytest.mark.parametrize("make", [pt.FastEMSA, partial(fixed_rho, perturbation=0.005)])
+def test_a_step_leaves_gradients_and_the_random_generator_alone(make):
+    (x, y), model = regression(2000), nn.Sequential(nn.Sequential(mlp(outputs=8), nn.Dropout()), nn.Linear(8, 1))
+    optimizer = make(model)
+    F.mse_loss(model(x), y).backward()
+    state, gradients = torch.get_rng_state(), [p.grad.clone() for p in model.parameters()]
+    optimizer.step()
+    assert torch.equal(torch.get_rng_state(), state)
+    assert all(map(torch.equal, gradients, (p.grad for p in model.parameters())))
+
+
+def test_memory_is_flat_over_ten_thousand_steps():
+    def live_objects():
+        gc.collect()
+        objects = gc.get_objects()
+        return len(objects), sum(type(item) is torch.Tensor for item in objects)
+
+    (x, y), model = regression(8), nn.Linear(4, 1)
+    optimizer, counts = pt.FastEMSA(model), []
+    for steps in (400, 9600):
+        for _ in range(steps):
+            model(x)
+            plain_step(model, optimizer, x, y)
+        counts.append(live_objects())
+    assert counts[1][0] < counts[0][0] + 200
+    assert counts[1][1] <= counts[0][1]
+
+
+def test_state_lives_on_the_parameters_device_not_the_default_one():
+    (x, y), model = regression(2000), nn.Sequential(mlp(outputs=8), nn.LayerNorm(8), nn.Linear(8, 1))
+    twin = copy.deepcopy(model)
+    with torch.device("meta"):
+        train(model, pt.FastEMSA(model), x, y, 3)
+    train(twin, pt.FastEMSA(twin), x, y, 3)
+    assert_same(model, twin, 0)
+
+
+def test_waits_on_the_device_do_not_grow_with_the_layers():
+    class Waits(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            self.count += function.__name__ in ("item", "tolist", "__bool__", "__float__", "__int__", "cpu", "numpy")
+            return function(*arguments, **keywords or {})
+
+    counts = []
+    for depth in (2, 12):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(4 + i, 5 + i), nn.LayerNorm(5 + i)) for i in range(depth)))
+        optimizer = pt.FastEMSA(model)
+        with Waits() as waits:
+            for _ in range(10):
+                plain_step(model, optimizer, torch.randn(8, 4), torch.randn(8, 4 + depth))
+        counts.append(waits.count)
+    assert 0 < counts[0] == counts[1]

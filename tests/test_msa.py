@@ -1,0 +1,266 @@
+"""The published methods: the theory, as tests."""
+
+import copy
+import itertools
+import math
+
+import numpy as np
+import pytest
+import scipy.optimize
+import torch
+import torch.nn.functional as F
+from problems import Wired, assert_same, flat, mlp, regression, train
+from torch import nn
+from torch.func import functional_call
+
+import pontryagin as pt
+from pontryagin.maximisers.lbfgs import maximise_lbfgs
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def network(depth=3):
+    torch.manual_seed(0)
+    return pt.resnet_mlp(4, 1, 3, depth)
+
+
+def hamiltonian(stage, x, p, parameters):
+    return (p * functional_call(stage, parameters, x)).sum() / len(x)
+
+
+def test_costates_against_autograd_and_finite_differences():
+    model, (x, y) = network(), regression(6)
+    sweep = pt.trajectory(model, x, y, "mse")
+    assert (len(sweep.states), len(sweep.costates), len(sweep.hamiltonians)) == (6, 6, 5)
+    for n, (state, costate) in enumerate(zip(sweep.states, sweep.costates, strict=True)):
+        def rest(state, n=n):
+            return F.mse_loss(model[n:](state), y)
+
+        torch.testing.assert_close(state, model[:n](x))
+        torch.testing.assert_close(costate, -len(x) * torch.func.grad(rest)(state))
+        nudge = 1e-6 * torch.randn_like(state)
+        difference = (rest(state + nudge) - rest(state - nudge)) / 2
+        torch.testing.assert_close(-(costate * nudge).sum() / len(x), difference, rtol=1e-6, atol=1e-14)
+        if n:
+            torch.testing.assert_close(sweep.hamiltonians[n - 1], (costate * state).sum(1).mean())
+
+
+def test_a_trajectory_leaves_the_model_alone():
+    model = nn.Sequential(nn.Embedding(5, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(4, 5))
+    tokens, before, random = torch.arange(5), copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    sweep = pt.trajectory(model, tokens, tokens, "cross_entropy")
+    assert sweep.states[2].min() < 0 <= sweep.states[3].min()
+    torch.testing.assert_close(model.state_dict(), before)
+    assert torch.equal(torch.get_rng_state(), random)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_one_ascent_step_on_the_hamiltonian_is_sgd():
+    (x, y), ascended, ours, sgd = regression(16), network(), network(), network()
+    sweep = pt.trajectory(ascended, x, y, "mse")
+    for stage, state, costate in zip(ascended, sweep.states, sweep.costates[1:], strict=False):
+        named = dict(stage.named_parameters())
+        slopes = torch.autograd.grad(hamiltonian(stage, state, costate, named), list(named.values()))
+        for parameter, slope in zip(named.values(), slopes, strict=True):
+            parameter.data += 0.1 * slope
+    train(ours, pt.GradientMSA(ours, 0.1), x, y, 1)
+    train(sgd, torch.optim.SGD(sgd.parameters(), 0.1), x, y, 1)
+    assert_same(ascended, sgd, 1e-14)
+    assert_same(ours, sgd, 0)
+
+
+def test_gradient_msa_spares_biases_and_ramps_momentum():
+    model = nn.Linear(2, 1)
+    optimizer = pt.GradientMSA(model, 0.1, momentum=0.1, nesterov=True, weight_decay=1)
+    ramp, weight, bias = pt.MomentumRamp(optimizer, 4, 0.5, 0.9), model.weight.clone(), model.bias.clone()
+    momenta = []
+    for _ in range(6):
+        momenta.append(optimizer.param_groups[0]["momentum"])
+        train(model, optimizer, torch.ones(1, 2), None, 1, lambda out, _: 0 * out.sum(), ramp)
+    assert momenta == pytest.approx([0.5, 0.6, 0.7, 0.8, 0.9, 0.9])
+    assert torch.equal(model.bias, bias)
+    assert model.weight.norm() < weight.norm()
+
+
+def test_batched_lbfgs_on_rosenbrock_and_at_a_flat_start():
+    def valley(z):
+        return -((1 - z[:, 0]) ** 2 + 10 * (z[:, 1] - z[:, 0] ** 2) ** 2)
+
+    starts = torch.tensor([[-1.2, 1.0], [0, 0], [3, -2], [1, 1]])
+    torch.testing.assert_close(maximise_lbfgs(valley, starts, 80), torch.ones(4, 2), rtol=0, atol=1e-5)
+    alone = torch.cat([maximise_lbfgs(valley, start[None], 6) for start in starts])
+    torch.testing.assert_close(maximise_lbfgs(valley, starts, 6), alone)
+
+
+@pytest.mark.parametrize("convolution", [False, True])
+def test_each_stage_finds_scipys_maximiser(convolution):
+    rho, decay, (x, y), model = 3.0, 0.1, regression(30), network(2)
+    if convolution:
+        x, model = x.view(30, 1, 2, 2), pt.resnet_conv(1, 1, 2, 1, size=2)
+    old, sweep = copy.deepcopy(model), pt.trajectory(model, x, y, "mse")
+    train(model, pt.EMSA(model, rho, weight_decay=decay, iterations=150), x, y, 1)
+    for n, stage in enumerate(old):
+        shapes = {name: p.shape for name, p in stage.named_parameters()}
+
+        def negated(vector, n=n, stage=stage, shapes=shapes):
+            theta, state = torch.tensor(vector, requires_grad=True), sweep.states[n].clone().requires_grad_()
+            parts = theta.split([shape.numel() for shape in shapes.values()])
+            named = {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+            h = hamiltonian(stage, state, sweep.costates[n + 1], named)
+            (back,) = torch.autograd.grad(h * len(x), state, create_graph=True)
+            errors = (sweep.states[n + 1] - functional_call(stage, named, state), sweep.costates[n] - back)
+            regulariser = sum(decay / 2 * w.square().sum() for w in named.values() if w.ndim > 1)
+            value = regulariser - h + rho / 2 * sum(error.square().sum() for error in errors) / len(x)
+            return value.item(), torch.autograd.grad(value, theta)[0].numpy()
+
+        best = scipy.optimize.minimize(negated, flat(stage).numpy(), jac=True, method="BFGS", tol=1e-10)
+        np.testing.assert_allclose(flat(model[n]), best.x, atol=1e-4)
+
+
+def test_batching_and_the_order_of_stages_do_not_matter():
+    models = network(), network(), network()
+    options = [{}, {"batched": False}, {"stages": list(models[2])[::-1]}]
+    for model, extra in zip(models, options, strict=True):
+        train(model, pt.EMSA(model, **extra), *regression(32), 4)
+    assert_same(models[0], models[1])
+    assert_same(models[0], models[2])
+
+
+def test_stages_that_only_look_alike_are_not_batched():
+    def build():
+        torch.manual_seed(0)
+        steps = [pt.Residual(pt.initialise(nn.Linear(4, 4), "zeros"), step) for step in (0.1, 1.0)]
+        branching = [Wired(clipped, layer=nn.Linear(4, 4)) for _ in range(2)]
+        return nn.Sequential(*steps, *branching, nn.Linear(4, 1))
+
+    def clipped(self, x):
+        return self.layer(x) if x.sum() > 0 else self.layer(x.tanh())
+
+    models = build(), build()
+    for model, batched in zip(models, (True, False), strict=True):
+        train(model, pt.EMSA(model, 5.0, batched=batched), *regression(32), 2)
+    assert_same(*models)
+
+
+class Push(nn.Module):
+    def __init__(self, dynamics):
+        super().__init__()
+        self.register_buffer("dynamics", dynamics)
+        self.control = nn.Parameter(torch.zeros(1, 2))
+
+    def forward(self, x):
+        return x @ self.dynamics.T + self.control
+
+
+def linear_quadratic(make, weight, steps):
+    """Minimise ½‖x[N]‖² + weight/2 Σ‖u[n]‖². Returns the controls found, and Riccati's."""
+    dynamics, start = torch.tensor([[1.0, 0.2], [-0.3, 0.9]]), torch.tensor([[1.0, -2.0]])
+    model = nn.Sequential(*(Push(dynamics) for _ in range(4)))
+    train(model, make(model), start, None, steps, lambda end, _: end.square().sum() / 2)
+    cost, gains, state, exact = torch.eye(2), [], start[0], []
+    for _ in model:
+        gains.insert(0, torch.linalg.solve(weight * torch.eye(2) + cost, cost @ dynamics))
+        cost = dynamics.T @ cost @ (dynamics - gains[0])
+    for gain in gains:
+        exact.append(-gain @ state)
+        state = dynamics @ state + exact[-1]
+    return flat(model), torch.cat(exact)
+
+
+@pytest.mark.parametrize(
+    ("make", "weight"),
+    [
+        (lambda model: pt.MSA(model, weight_decay=10), 10),
+        (lambda model: pt.MSA(model, regularizer=lambda named: 5 * named["control"].square().sum()), 10),
+        (lambda model: pt.EMSA(model, 3.0, weight_decay=1), 1),
+        (lambda model: pt.EMSA(model, weight_decay=1), 1),
+    ],
+)
+def test_a_linear_quadratic_problem_reaches_riccatis_optimum(make, weight):
+    torch.testing.assert_close(*linear_quadratic(make, weight, 60), rtol=0, atol=1e-5)
+
+
+def test_basic_msa_diverges_where_the_regulariser_is_weak():
+    found, exact = linear_quadratic(lambda model: pt.MSA(model, weight_decay=1), 1, 15)
+    assert (found - exact).norm() > 1e4
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e6])
+def test_automatic_rho_never_raises_the_loss_at_any_scale(scale):
+    optimizer = pt.EMSA(model := network())
+    optimizer.rho = 0.01
+    losses = train(model, optimizer, *regression(64), 30, lambda output, target: scale * F.mse_loss(output, target))
+    assert all(after <= before for before, after in itertools.pairwise(losses))
+    assert losses[-1] < losses[0] / 4
+    assert optimizer.rejected_steps > 0
+
+
+def test_the_loss_falls_by_the_gain_less_a_constant_times_the_errors():
+    (x, y), constants, errors = regression(32), [], []
+    for rho in (30, 300, 3000, 30000):
+        optimizer = pt.EMSA(model := network(), rho)
+        (before,) = train(model, optimizer, x, y, 1)
+        fall, seen = before - F.mse_loss(model(x), y).item(), optimizer.diagnostics
+        errors.append(seen["state_error"] + seen["costate_error"])
+        constants.append((seen["gain"] - fall) / errors[-1])
+        assert 0 < fall
+    assert errors[-1] < 1e-5 * errors[0]
+    assert max(map(abs, constants)) < 1.5 * abs(constants[0]) < 30
+
+
+def test_a_penalty_added_to_the_loss_acts():
+    (x, y), model = regression(), nn.Sequential(nn.Linear(4, 1, bias=False))
+    train(model, pt.EMSA(model), x, y, 60, lambda out, t: F.mse_loss(out, t) + model[0].weight.square().sum())
+    ridge = torch.linalg.solve(x.T @ x / len(x) + torch.eye(4), x.T @ y / len(x))
+    torch.testing.assert_close(model[0].weight.T, ridge, rtol=0, atol=1e-4)
+
+
+def test_dropout_batch_norm_attention_and_tokens():
+    def block():
+        return nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(inplace=True))
+
+    attention = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.1, batch_first=True)
+    model = nn.Sequential(nn.Embedding(5, 4), attention, nn.Flatten(), block(), block(), nn.Linear(8, 5))
+    tokens = torch.randint(5, (40, 2))
+    losses = train(model, pt.EMSA(model, iterations=3), tokens, tokens[:, 0], 12, F.cross_entropy)
+    assert losses[-1] < 0.7 * losses[0]
+    assert model[3][1].num_batches_tracked == 12
+
+
+def test_a_supplied_maximiser_is_used_and_a_worse_answer_ignored():
+    model = nn.Sequential(nn.Linear(4, 1))
+    before = flat(model)
+    train(model, pt.EMSA(model, 1.0, maximiser=lambda _, start: start + 100), *regression(), 1)
+    assert torch.equal(flat(model), before)
+
+    def best_nudge(gain, start):
+        return max((start + nudge for nudge in torch.cat([torch.eye(5), -torch.eye(5)]) / 8), key=gain)
+
+    losses = train(model, pt.EMSA(model, 1.0, maximiser=best_nudge), *regression(), 2)
+    assert losses[1] < losses[0]
+    assert (flat(model) - before).abs().sum() == pytest.approx(0.25)
+
+
+def test_bad_batches_are_skipped():
+    (x, y), optimizer = regression(), pt.EMSA(model := network())
+    train(model, optimizer, x * math.nan, y, 1)
+    train(model, optimizer, x[:0], y[:0], 1)
+    assert optimizer.skipped_steps == 2
+    assert_same(model, network(), 0)
+
+
+def test_what_cannot_work_is_refused_with_the_reason():
+    tied, (x, y) = mlp(), regression()
+    tied[4].weight = tied[2].weight
+    outer = Wired(lambda self, x: self.b(self.a(x)), a=nn.Linear(4, 4), b=nn.Linear(4, 1))
+    for build, message in [
+        (lambda: pt.EMSA(tied), "2.weight: it belongs to 2 stages"),
+        (lambda: pt.EMSA(outer), "list its stages"),
+        (lambda: pt.EMSA(outer, stages=["a"]), "b.weight: it belongs to 0 stages"),
+        (lambda: pt.EMSA(mlp().bfloat16()), "bfloat16"),
+        (lambda: pt.EMSA(mlp()).step(), "closure"),
+        (lambda: pt.EMSA(mlp(), "large"), "'auto'"),
+        (lambda: train(model := nn.Sequential(nn.LSTM(4, 1)), pt.EMSA(model), x, y, 1), "one tensor"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            build()
