@@ -91,7 +91,7 @@ def test_patches_times_costates_equal_autograds_gradient(build, shape):
     rows = recorder.samples[layer].calls
     gradient = torch.einsum("rgo,rgi->goi", rows.costates, rows.inputs)
     torch.testing.assert_close(gradient.reshape(module.weight.shape), module.weight.grad)
-    index = torch.tensor([rows.count - 1, 0])
+    index = torch.tensor([rows.count - 1, 0][: rows.count])
     torch.testing.assert_close(layer.input_rows(module, x, index), rows.inputs[index])
 
 
@@ -100,7 +100,7 @@ def test_patches_times_costates_equal_autograds_gradient(build, shape):
 def test_a_step_moves_the_output_by_at_most_its_radius(build, shape):
     module, x = build(), torch.randn(shape)
     optimizer, before = pt.FastEMSA(module, lr=0.1, norm="rms"), module(x).detach()
-    radius = 0.1 * optimizer._pace.trust * min(1, before.numel() / len(module.weight) / 128) ** 0.5
+    radius = 0.1 * 0.4 * optimizer._pace.trust * min(1, before.numel() / len(module.weight) / 128) ** 0.5
     (module(x) * (weights := torch.randn_like(before))).sum().backward()
     optimizer.step()
     change = module(x) - before
@@ -133,7 +133,8 @@ def test_moments_of_a_large_batch_are_estimated_from_a_bounded_sample():
     assert len(recorder.samples[layer].calls.inputs) == 1024
     rows = F.pad(x.view(-1, 3), (0, 1), value=1)
     estimate = measure(recorder.samples[layer], layout_of(layer, biased=True)).inputs[0]
-    torch.testing.assert_close(estimate, rows.T @ rows / len(rows), rtol=0.2, atol=0)
+    exact = rows.T @ rows / len(rows)
+    assert (estimate - exact).norm() < 0.1 * exact.norm()
 
 
 def test_stacked_layers_move_as_they_would_alone():

@@ -92,11 +92,14 @@ def test_batched_lbfgs_on_rosenbrock_and_at_a_flat_start():
     torch.testing.assert_close(maximise_lbfgs(valley, starts, 6), alone)
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("convolution", [False, True])
 def test_each_stage_finds_scipys_maximiser(convolution):
     rho, decay, (x, y), model = 3.0, 0.1, regression(30), network(2)
     if convolution:
-        x, model = x.view(30, 1, 2, 2), pt.resnet_conv(1, 1, 2, 1, size=2)
+        stage = pt.Residual(nn.Sequential(nn.Conv2d(2, 2, (1, 2), padding="same"), nn.Tanh()), 0.5)
+        head = nn.Sequential(nn.Flatten(), nn.Linear(8, 1))
+        x, model = x.view(30, 1, 2, 2), nn.Sequential(nn.Conv2d(1, 2, 1), stage, head)
     old, sweep = copy.deepcopy(model), pt.trajectory(model, x, y, "mse")
     train(model, pt.EMSA(model, rho, weight_decay=decay, iterations=150), x, y, 1)
     for n, stage in enumerate(old):

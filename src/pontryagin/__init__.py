@@ -13,3 +13,42 @@ from pontryagin.optim.gradient_msa import GradientMSA, MomentumRamp
 from pontryagin.optim.msa import EMSA, MSA
 from pontryagin.training.fit import fit
 from pontryagin.training.run import Run
+
+if TYPE_CHECKING:
+    from pontryagin import analysis
+    from pontryagin.report.inspection import inspect
+    from pontryagin.training.comparison import compare
+    from pontryagin.training.run_folder import load_run
+
+__version__ = version("pontryagin")
+__all__ = [
+    "EMSA",
+    "MSA",
+    "FastEMSA",
+    "GradientMSA",
+    "MomentumRamp",
+    "Perceptron",
+    "Residual",
+    "Run",
+    "Trajectory",
+    "analysis",
+    "compare",
+    "fit",
+    "initialise",
+    "inspect",
+    "load_run",
+    "resnet_conv",
+    "resnet_mlp",
+    "trajectory",
+]
+
+# These need table, plotting or scientific libraries, which a program that only trains should not wait for.
+_ON_DEMAND = {"compare": "training.comparison", "inspect": "report.inspection", "load_run": "training.run_folder"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "analysis":
+        return importlib.import_module("pontryagin.analysis")
+    if name in _ON_DEMAND:
+        return getattr(importlib.import_module(f"pontryagin.{_ON_DEMAND[name]}"), name)
+    raise AttributeError(f"module 'pontryagin' has no attribute {name!r}")

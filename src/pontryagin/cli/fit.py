@@ -7,9 +7,8 @@ from typing import Annotated
 from typer import Option, echo
 
 from pontryagin.cli import options
-from pontryagin.cli.printing import aligned, printable
-from pontryagin.data.problem import Problem, Reading
-from pontryagin.data.table import Spelling
+from pontryagin.report.text import aligned, printable
+from pontryagin.data.problem import Problem
 from pontryagin.training.job import fit_to_folder
 from pontryagin.training.recipe import Recipe
 from pontryagin.training.run_folder import finite_json
@@ -50,7 +49,7 @@ def fit(
     as_json: options.Json = False,
 ) -> None:
     """Train on a table or on images, and write a run folder."""
-    reading = Reading(tuple(target or ()), tuple(drop or ()), task, Spelling(tuple(missing or ()), decimal, dates, header))
+    reading = options.reading(target, drop, task, missing, decimal, dates, header)
     recipe = Recipe(method, network, width, depth, activation, lr, weight_decay, steps, batch_size, ensemble, seed)
     run = fit_to_folder(
         data,

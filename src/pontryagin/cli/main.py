@@ -7,12 +7,15 @@ from typing import Annotated
 
 import typer
 
+from pontryagin.cli.compare import compare
 from pontryagin.cli.fit import fit
+from pontryagin.cli.inspect import inspect
+from pontryagin.cli.reproduce import reproduce
 from pontryagin.cli.predict import predict
-from pontryagin.cli.printing import printable
+from pontryagin.report.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (fit, predict):
+for command in (fit, predict, compare, inspect, reproduce):
     app.command()(command)
 
 

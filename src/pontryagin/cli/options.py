@@ -5,6 +5,9 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from pontryagin.data.problem import Reading
+from pontryagin.data.table import Spelling
+
 _DATA, _TRAINING = "Reading the data", "Training"
 
 Data = Annotated[Path, Argument(help="A table (CSV, text, xlsx, Parquet, npz), a folder of idx files, or of images.")]
@@ -47,3 +50,7 @@ Method = Annotated[
 Rate = Annotated[float | None, Option(min=0, help="The method's own default if not given.", rich_help_panel=_TRAINING)]
 WeightDecay = Annotated[float | None, Option(min=0, rich_help_panel=_TRAINING)]
 Members = Annotated[int | None, Option(min=1, max=100, help="Networks to average.", rich_help_panel=_TRAINING)]
+
+
+def reading(target: Targets, drop: Drop, task: Task, missing: Missing, decimal: Decimal, dates: Dates, header: Header) -> Reading:
+    return Reading(tuple(target or ()), tuple(drop or ()), task, Spelling(tuple(missing or ()), decimal, dates, header))

@@ -54,7 +54,8 @@ def resolve_loss(loss: str | Loss) -> Loss:
     if isinstance(loss, str):
         if (name := loss.lower().replace("-", "_")) not in _NAMED:
             raise ValueError(f"Unknown loss {loss!r}. Use one of {', '.join(_NAMED)}, or a function (output, target).")
-        return _NAMED[name]
+        # Hugging Face models wrap their output.
+        return lambda output, target: _NAMED[name](getattr(output, "logits", output), target)
 
     def unbroadcast(output: Tensor, target: Tensor) -> Tensor:
         comparable = isinstance(output, Tensor) and isinstance(target, Tensor) and output.ndim != target.ndim

@@ -1,5 +1,6 @@
 """Hooks that watch an ordinary forward and backward pass, and keep a sample of each affine layer's rows."""
 
+import itertools
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -72,7 +73,10 @@ class Recorder:
         self.follows_derivatives = False
         self.saw_empty_batch = False
         self.samples: dict[AffineLayer, Sample] = {}
+        self.last_layer: AffineLayer | None = None  # The layer whose costate arrived first
         self.witnessed: Tensor | None = None
+        self._arrivals: dict[AffineLayer, int] = {}
+        self._clock = itertools.count()
         self._staged: dict[AffineLayer, dict[_Use, Tensor]] = {}
         self._committing: set[AffineLayer] = set()
         self._handles: list[RemovableHandle] = []
@@ -86,11 +90,6 @@ class Recorder:
                 ]
         self._handles.append(model.register_forward_pre_hook(LocalHook(self._drop_staged)))
 
-    @property
-    def last_layer(self) -> AffineLayer | None:
-        """The layer whose costate arrived first."""
-        return next(iter(self.samples), None)
-
     @staticmethod
     def witness(layer: AffineLayer) -> Tensor:
         """Some entries of the layer's gradient: comparing them over time shows whether `.grad` was rescaled."""
@@ -99,8 +98,7 @@ class Recorder:
         return flat[:: 1 + len(flat) // _WITNESSED_ENTRIES].to(working_dtype(flat), copy=True)
 
     def clear(self) -> None:
-        self.samples = {}
-        self.witnessed = None
+        self.samples, self.last_layer, self.witnessed = {}, None, None
 
     def begin_step(self, sampling: bool, salt: int) -> None:
         self.clear()
@@ -181,6 +179,8 @@ class Recorder:
         if layer not in self._committing:
             self._committing.add(layer)
             self._handles.append(layer.weight.register_post_accumulate_grad_hook(partial(self._commit, layer)))
+        if layer not in self._staged and layer not in self.samples:
+            self._arrivals[layer] = next(self._clock)
         self._staged.setdefault(layer, {})[use] = gradient
 
     def _forget_if_zeroed(self, current: AffineLayer) -> None:
@@ -197,5 +197,7 @@ class Recorder:
         sample = self.samples.setdefault(layer, Sample())
         for use, gradient in self._staged.pop(layer).items():
             sample.add(use.rows(gradient), derived=use.call_inputs is not None)
+        if self.last_layer is None or self._arrivals[layer] < self._arrivals[self.last_layer]:
+            self.last_layer = layer
         if layer is self.last_layer:
             self.witnessed = self.witness(layer)

@@ -83,7 +83,7 @@ class Sweep:
         if not output.requires_grad:
             return None
         for parameter in stage.parameters():
-            if parameter.requires_grad and parameter not in self._committing:
+            if isinstance(parameter, nn.Parameter) and parameter.requires_grad and parameter not in self._committing:
                 self._committing.add(parameter)
                 self._handles.append(parameter.register_post_accumulate_grad_hook(partial(self._commit, stage)))
         call = partial(Call, state, output.detach(), None if random.is_current() else random)

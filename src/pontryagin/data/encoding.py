@@ -83,9 +83,12 @@ class Encoding:
         encoded = [target.encode(table, column) for target, column in zip(self.targets, columns, strict=True)]
         return np.stack(encoded, 1).astype(np.float32)
 
+    def split(self, outputs: np.ndarray) -> list[np.ndarray]:
+        """A network's outputs, target by target."""
+        return np.split(outputs, np.cumsum([target.width for target in self.targets])[:-1], 1)
+
     def decode(self, outputs: np.ndarray) -> pd.DataFrame:
-        parts = np.split(outputs, np.cumsum([target.width for target in self.targets])[:-1], 1)
-        return pd.DataFrame({target.name: target.decode(part) for target, part in zip(self.targets, parts, strict=True)})
+        return pd.DataFrame({t.name: t.decode(part) for t, part in zip(self.targets, self.split(outputs), strict=True)})
 
     def describe(self) -> list[tuple[str, str, str]]:
         """Each column's name, how it was read, and a detail."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Keller Jordan's coefficients, from Muon
+_POLAR_ITERATIONS = 1  # The gain comes from the few largest directions; five iterations trained no better.
 
 
 def _tiny(x: Tensor) -> float:
@@ -65,14 +66,17 @@ def _right(x: Tensor, blocks: Tensor) -> Tensor:
     return torch.bmm(x, blocks) if len(blocks) == len(x) else _left(blocks.mT, x.mT).mT
 
 
-def polar_factor(x: Tensor) -> Tensor:
-    """x with its singular values brought near 1, by five Newton-Schulz iterations."""
+def polar_factor(x: Tensor, iterations: int) -> Tensor:
+    """x with its singular values brought toward 1 by Newton-Schulz iterations; each evens out a factor of about 3."""
     if x.shape[1] > x.shape[2]:
-        return polar_factor(x.mT).mT
+        return polar_factor(x.mT, iterations).mT
     linear, cubic, quintic = _NEWTON_SCHULZ
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(_tiny(x))
-    for _ in range(5):
+    for iteration in range(iterations):
         square = torch.bmm(x, x.mT)
+        if not iteration:  # A tighter bound on the largest singular value than the first
+            size = torch.linalg.vector_norm(square, dim=(1, 2), keepdim=True).clamp_min(_tiny(x))
+            square, x = square / size, x * size.rsqrt()
         x = torch.baddbmm(x, torch.baddbmm(square, square, square, beta=cubic, alpha=quintic), x, beta=linear)
     return x
 
@@ -86,7 +90,7 @@ def maximise(slope: Tensor, costate_factor: Tensor, input_factor: Tensor, spectr
     slope = slope / slope.abs().amax((1, 2), keepdim=True).clamp_min_(_tiny(slope))
     half = _left(costate_factor, slope)
     if spectral:
-        half = _left(costate_factor.mT, polar_factor(_right(half, input_factor.mT)))
+        half = _left(costate_factor.mT, polar_factor(_right(half, input_factor.mT), _POLAR_ITERATIONS))
         return _right(half, input_factor), half.square().sum((1, 2), keepdim=True)
     direction = _right(half, input_factor)
     return direction, half.mul_(direction).sum((1, 2), keepdim=True)

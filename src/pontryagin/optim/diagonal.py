@@ -8,6 +8,7 @@ from torch import Tensor
 from pontryagin.control.recorder import working_dtype
 
 SHARE_OF_RADIUS = 0.3
+_SHARE_OF_SIZE = 2.0
 _SQUARE_DECAY = 0.99
 
 
@@ -23,6 +24,9 @@ def diagonal_step(
 ) -> None:
     if "root_mean_square" not in state:
         state.update(mean=torch.zeros_like(gradient), root_mean_square=torch.zeros_like(gradient), weight=0.0, steps=0)
+        # Embeddings start with entries of about 1, and would hardly change at the rate that suits other weights.
+        size = parameter.norm() / parameter.numel() ** 0.5 if parameter.ndim > 1 else parameter.new_zeros(())
+        state["reach"] = (_SHARE_OF_SIZE * size.abs().to(gradient.dtype)).clamp(SHARE_OF_RADIUS, _SHARE_OF_SIZE)
     state["steps"] += 1
     state["weight"] = momentum * state["weight"] + 1 - momentum
     mean, root = state["mean"].lerp_(gradient, 1 - momentum), state["root_mean_square"]
@@ -35,4 +39,4 @@ def diagonal_step(
     values = torch.view_as_real(parameter) if parameter.is_complex() else parameter
     if decay:
         values.mul_(1 - SHARE_OF_RADIUS * radius * decay)
-    values.sub_(mean / (root + floor), alpha=SHARE_OF_RADIUS * radius / state["weight"])
+    values.addcmul_(mean / (root + floor), state["reach"], value=-radius / state["weight"])

@@ -18,10 +18,12 @@ from pontryagin.optim.checks import check_model, check_not_negative, check_not_s
 from pontryagin.optim.diagonal import diagonal_step, real_gradient
 from pontryagin.optim.pace import Pace
 from pontryagin.optim.plan import Plan, PlanEntry
+from pontryagin.optim.ranks import process_group
 from pontryagin.optim.sampling import Sampling, local_sampling, pooled_sampling
 from pontryagin.optim.saved import progress_of, with_progress
 from pontryagin.optim.stack import Stack, new_layer_state
 
+DEFAULT_LR = 0.03
 _MAX_STACK_ENTRIES = 2**22  # Larger stacks save no time, and their temporaries cost memory.
 _FACTORISATION_ATTEMPTS = 7
 
@@ -50,7 +52,7 @@ class FastEMSA(torch.optim.Optimizer):
     def __init__(
         self,
         model: nn.Module,
-        lr: float = 0.015,
+        lr: float = DEFAULT_LR,
         *,
         momentum: float = 0.9,
         weight_decay: float = 0.0,
@@ -113,9 +115,10 @@ class FastEMSA(torch.optim.Optimizer):
             return
         self._skips_in_a_row = 0
         if self._pace.sampling and (sampling := self._sample()):
-            self._pace.observe(sampling.energy, sampling.raw_energy, sampling.rows, self._recorder.follows_derivatives)
             if self._admit(sampling.moments):
                 gradients = self._gradients()
+            persistence, derivatives = self._persistence(gradients), self._recorder.follows_derivatives
+            self._pace.observe(sampling.energy, sampling.raw_energy, sampling.rows, persistence, derivatives)
             self._refresh(sampling)
         self._move(gradients)
         self._pace.advance()
@@ -128,6 +131,15 @@ class FastEMSA(torch.optim.Optimizer):
         if not math.isfinite(torch.stack([gradient.sum().to(device) for gradient in gradients]).sum()):
             return False
         return not self._recorder.saw_empty_batch or any(gradient.any() for gradient in gradients)
+
+    def _persistence(self, gradients: list[Tensor]) -> float:
+        """The squared size of the momentum over that of the gradient, as it would be with a momentum of 0.9."""
+        stacked = list(zip(self._stacks, gradients, strict=False))
+        if not stacked or not (momentum := self.param_groups[self._stacks[stacked[0][0]][0]]["momentum"]):
+            return math.nan
+        sizes = [stack.sizes(gradient).to(gradients[0].device) for stack, gradient in stacked]
+        summed, latest = (math.hypot(*column) for column in torch.stack(sizes, 1).tolist())
+        return (summed / latest) ** 2 * (1 - momentum**2) / (1 - 0.9**2) if latest else math.nan
 
     def _move(self, gradients: list[Tensor]) -> None:
         groups, remaining = self.param_groups, iter(gradients)
@@ -151,11 +163,9 @@ class FastEMSA(torch.optim.Optimizer):
         return "input_moment" in self.state.get(parameter, ())
 
     def _sample(self) -> Sampling | None:
-        if self._distributed is not False and dist.is_available() and dist.is_initialized():
-            group = dist.group.WORLD if self._distributed is True else self._distributed
-            if group is not None and dist.get_world_size(group) > 1:
-                layers = [layer for weight, layer in self._layers.items() if weight.grad is not None]
-                return pooled_sampling(self._recorder, self._layout, layers, group)
+        if (group := process_group(self._distributed)) is not None:
+            layers = [layer for weight, layer in self._layers.items() if weight.grad is not None]
+            return pooled_sampling(self._recorder, self._layout, layers, group)
         return local_sampling(self._recorder, self._layout)
 
     def _admit(self, layers: Iterable[AffineLayer]) -> bool:
@@ -249,7 +259,7 @@ class FastEMSA(torch.optim.Optimizer):
 
     @staticmethod
     def _diagonal_bytes(parameter: Tensor) -> int:
-        return 2 * parameter.numel() * working_dtype(parameter).itemsize
+        return (2 * parameter.numel() + 1) * working_dtype(parameter).itemsize
 
     def state_dict(self) -> dict[str, Any]:
         progress = {

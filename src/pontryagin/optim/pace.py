@@ -5,19 +5,13 @@ from dataclasses import dataclass, field
 from statistics import median_low
 
 MIN_DAMPING = 1e-6
-FULL_BATCH = 128
-MIN_TRUST = 2.0**-8
+_FULL_BATCH = 128
+_MIN_TRUST = 2.0**-8
+_LONGEST_INTERVAL = 16
+_LARGEST_LEAD = 2.0
 _ALARM = math.log(3)
-EXPONENT = 0.25
-INTERVAL = 8
-RAMP = 8
-RATE = 0.2
-DA=1.
-DG=1.
-NS=5
-PA=1.
-PG=1.
-ROWN=0
+_OVERSHOOTING = 1.0  # With momentum 0.9, persistence is 0.3 for alternating gradients, 5 for noise, 100 for steady ones.
+_STEADY = 10.0
 
 
 @dataclass
@@ -30,8 +24,8 @@ class Pace:
     row_counts: list[int] = field(default_factory=list)
     peak: float = -math.inf
     damping: float = 1.0
-    trust: float = 2 * MIN_TRUST
-    alarmed: bool = False
+    trust: float = 2 * _MIN_TRUST
+    starting: bool = True
     first_energy: float = -math.inf
     first_raw_energy: float = -math.inf
 
@@ -42,40 +36,58 @@ class Pace:
     @property
     def radius(self) -> float:
         """The trust radius in units of `lr`. A step has this length whatever the gradient's size."""
-        rows = median_low(self.row_counts) if self.row_counts else FULL_BATCH
-        return self.trust * self.damping**EXPONENT * math.sqrt(min(1, rows / FULL_BATCH))
+        rows = median_low(self.row_counts) if self.row_counts else _FULL_BATCH
+        return self.trust * self.damping**0.25 * math.sqrt(min(1, rows / _FULL_BATCH))
 
     @staticmethod
     def averaging_rate(rows: float) -> float:
-        return RATE * min(1, rows / FULL_BATCH)
+        return 0.3 * min(1, rows / _FULL_BATCH)
 
-    def observe(self, energy: float, raw_energy: float, rows: int, derivatives: bool) -> None:
-        """Take in a sampling. `raw_energy` is as the backward pass left it, before any unscaling or clipping."""
+    def observe(self, energy: float, raw_energy: float, rows: int, persistence: float, derivatives: bool) -> None:
+        """Take in a sampling.
+
+        Args:
+            energy: The logarithm of the last layer's mean squared costate.
+            raw_energy: The same as the backward pass left it, before any unscaling or clipping.
+            rows: The rows in the batch at the last layer.
+            persistence: The squared size of the momentum over that of the gradient.
+            derivatives: Whether the loss holds input derivatives. The energy then grows with the network's own slopes.
+        """
         if not math.isfinite(energy + raw_energy):
             return
+        stalled = bool(self.energies) and energy > min(self.energies) - 0.1
         self.energies = [*self.energies[-2:], energy]
         self.row_counts = [*self.row_counts[-2:], rows]
+        if 2 * rows < median_low(self.row_counts):  # An epoch's last, small batch says little.
+            return
         level = median_low(self.energies)
         self.peak = max(self.peak, level)
-        self.damping = max(MIN_DAMPING, math.exp(level - self.peak))
-        if 2 * rows >= median_low(self.row_counts):
-            self._guard_start(energy, raw_energy, _ALARM * (3 if derivatives else 1))
-
-    def _guard_start(self, energy: float, raw_energy: float, margin: float) -> None:
-        """Shorten steps that leave the model much worse than it started, which only a trained model shows."""
+        # The median lags a falling energy by a sampling, so follow the latest one down, within limits.
+        level = min(level, max(energy, level - _LARGEST_LEAD))
+        # Overshooting raises the energy, and a radius that followed it up would overshoot further.
+        ceiling = self.damping * (10 if persistence > _STEADY else 1.1)
+        self.damping = min(ceiling, max(MIN_DAMPING, math.exp(level - self.peak)))
         # Clipping can raise the one energy and a loss scaler the other; real damage raises both.
-        worse = min(energy - self.first_energy, raw_energy - self.first_raw_energy) > margin
-        # While steps are too short to do harm, a higher energy is the data's or the loss's own.
-        if self.steps < 2 or (worse and self.trust < 2 * MIN_TRUST):
-            self.alarmed = False
+        damage = min(energy - self.first_energy, raw_energy - self.first_raw_energy) / (3 if derivatives else 1)
+        if self.steps < 2 or (damage > _ALARM and self.trust <= _MIN_TRUST):
+            # While steps are too short to do harm, a higher energy is the data's or the loss's own.
             self.first_energy = max(self.first_energy, energy)
             self.first_raw_energy = max(self.first_raw_energy, raw_energy)
-        elif worse:
-            self.alarmed = True
-            self.trust = max(MIN_TRUST, self.trust / 4)
+            self.starting = True
+        elif damage > _ALARM:  # Only a model that was already well trained gets much worse than it started.
+            self._scale_trust(0.25)
+        elif not self.starting and stalled and persistence < _OVERSHOOTING:
+            self._scale_trust(0.7)
+        elif not self.starting and persistence > 2 * _OVERSHOOTING:
+            self._scale_trust(1.5 if persistence > _STEADY else 1.1)
+
+    def _scale_trust(self, factor: float) -> None:
+        self.trust, self.starting = min(1.0, max(_MIN_TRUST, self.trust * factor)), False
 
     def advance(self) -> None:
         if self.sampling:
-            self.next_sampling = self.steps + min(INTERVAL, 1 + self.steps // RAMP)
-        self.trust = min(1.0, self.trust * (1.03 if self.alarmed else 2))
+            self.next_sampling = self.steps + (1 if self.starting else min(_LONGEST_INTERVAL, 1 + self.steps // 4))
+        if self.starting:
+            self.trust = min(1.0, 2 * self.trust)
+            self.starting = self.trust < 1
         self.steps += 1

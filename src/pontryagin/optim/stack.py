@@ -10,7 +10,10 @@ from pontryagin.control.layers import AffineLayer
 from pontryagin.control.moments import Layout, Moments
 from pontryagin.control.recorder import working_dtype
 from pontryagin.maximisers.closed_form import input_scales, inverse_factor, maximise, unit_diagonal
+from pontryagin.optim.pace import MIN_DAMPING
 
+_INPUT_SHARE_OF_DAMPING = 0.3
+_LAST_LAYER_SHARE = 0.4
 _STACKED = ("momentum", "input_moment", "costate_moment", "input_factor", "costate_factor", "output_size", "reach")
 
 
@@ -64,6 +67,11 @@ class Stack:
         padding = (0, layout.inputs.padded - layout.inputs.width, 0, layout.outputs.padded - layout.outputs.width)
         return (F.pad(gradient, padding) if any(padding) else gradient).to(self.dtype)
 
+    def sizes(self, gradient: Tensor) -> Tensor:
+        """The norms of the momentum and of `gradient`, with no square that could leave float32's range."""
+        unit = gradient.abs().amax().clamp_min(torch.finfo(self.dtype).tiny)
+        return torch.stack([(part / unit).norm() for part in (self.tensors["momentum"], gradient)]) * unit
+
     def _biases(self) -> list[Tensor]:
         return [layer.bias for layer in self.layers if layer.bias is not None]
 
@@ -80,22 +88,25 @@ class Stack:
         costates = unit_diagonal(costates.view_as(kept["costate_moment"]), self.slots).view_as(costates)
         sound = (inputs.sum(1, keepdim=True) + costates.sum(1, keepdim=True) + sizes).isfinite()
         weights = sizes.new_tensor(rates)[:, None] * sound
-        for name, new in (("input", inputs), ("costate", costates)):
+        for name, new, share in (("input", inputs, _INPUT_SHARE_OF_DAMPING), ("costate", costates, 1)):
             moment = kept[f"{name}_moment"]
             moment.view_as(new).lerp_(new.nan_to_num_(0, 0, 0), weights)
-            self._damping[name] = moment.new_full(moment.shape[:1], damping)
+            self._damping[name] = moment.new_full(moment.shape[:1], max(MIN_DAMPING, share * damping))
         self._set_reach(sizes.nan_to_num_(0, 0, 0), weights > 0, damping, last)
 
     def _set_reach(self, sizes: Tensor, fresh: Tensor, damping: float, last: AffineLayer) -> None:
         """A layer with large outputs, as on unscaled data, needs a radius to match. Growth must not feed itself."""
         first = self.tensors["output_size"].view(len(sizes), -1)
         first.copy_(torch.where(fresh & (first == 0), sizes, first))
-        units = torch.minimum(sizes, first)
-        if last in self.layers:  # Its outputs have to grow to the targets' size; the error that is left bounds them.
+        units = torch.minimum(sizes, first).clamp_min_(1)
+        if last in self.layers:
+            # Its outputs have to grow to the targets' size, by no more than the error that is left. All of its
+            # movement reaches the prediction, so on a noisy problem it takes shorter steps than the other layers.
             position = self.layers.index(last)
-            units[position] = sizes[position] * damping**0.5
+            units[position] = (sizes[position] * damping**0.5).clamp_min(1) * min(1, _LAST_LAYER_SHARE / damping**0.25)
+        size_of_unit_move = ((1 + _INPUT_SHARE_OF_DAMPING * damping) * self.layout.outputs.width) ** 0.5
         reach = self.tensors["reach"].view_as(units)
-        reach.copy_(torch.where(fresh, units.clamp_min_(1) * ((1 + damping) * self.layout.outputs.width) ** 0.5, reach))
+        reach.copy_(torch.where(fresh, units * size_of_unit_move, reach))
 
     def factorise(self) -> Tensor:
         """Invert the moments. A block that fails keeps its last factor, and has more damping on the next call."""

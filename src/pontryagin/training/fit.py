@@ -102,7 +102,7 @@ def fit(
         optimizer,
         batches,
         _backward(model, loss, Team(device_of(model), alone=stagewise), isinstance(batches, TensorBatches)),
-        _validation(model, val, resolve_loss(metric or loss), batch_size),
+        scorer(model, val, resolve_loss(metric or loss), batch_size),
         val_every,
         Budget(most, max_seconds),
         Rates(optimizer, schedule),
@@ -146,7 +146,7 @@ def _backward(model: nn.Module, loss: Loss, team: Team, split_batches: bool) -> 
     return backward
 
 
-def _validation(model: nn.Module, val: Any, measure: Loss, batch_size: int | None) -> Callable[[], float] | None:
+def scorer(model: nn.Module, val: Any, measure: Loss, batch_size: int | None) -> Callable[[], float] | None:
     if val is None:
         return None
     if callable(val):

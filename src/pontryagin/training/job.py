@@ -1,6 +1,7 @@
 """The whole of `pontryagin fit`: read the data, train, score, and write the run folder."""
 
 import hashlib
+import os
 import time
 import warnings
 from collections.abc import Callable
@@ -46,7 +47,8 @@ def fit_to_folder(
     if overwrite and workspace.output in source.resolve().parents:
         raise InputError(f"Overwriting {output} would delete the data inside it. Choose another -o.")
     problem = load_problem(source, reading, recipe.seed, test)
-    data = {"path": str(source), "test": test and str(test), "sha256": data_fingerprint(problem), **asdict(reading)}
+    paths = {name: path and os.path.relpath(path.resolve(), workspace.output) for name, path in (("path", source), ("test", test))}
+    data = {**paths, "sha256": data_fingerprint(problem), **asdict(reading)}
     fingerprint = hashlib.sha256(repr((data["sha256"], problem.encoding, recipe)).encode()).hexdigest()
     if resume and is_run(output):
         if (done := load_run(output)).summary["fingerprint"] == fingerprint:

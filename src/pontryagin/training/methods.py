@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
 from pontryagin.optim.checks import spared_from_decay
-from pontryagin.optim.fast_emsa import FastEMSA
+from pontryagin.optim.fast_emsa import DEFAULT_LR, FastEMSA
 from pontryagin.optim.gradient_msa import GradientMSA
 from pontryagin.optim.msa import EMSA, MSA
 
@@ -18,6 +19,15 @@ def _groups(model: nn.Module, parameters: list[nn.Parameter], weight_decay: floa
     spared = spared_from_decay(model) if weight_decay else set()
     decayed = {"params": [p for p in parameters if p not in spared], "weight_decay": weight_decay}
     return [g for g in (decayed, {"params": [p for p in parameters if p in spared], "weight_decay": 0.0}) if g["params"]]
+
+
+class _KeepFloat32(TorchFunctionMode):
+    """Muon orthogonalises in bfloat16, which many CPUs emulate at a tenth of the speed. That would flatter us."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is torch.Tensor.bfloat16 and arguments[0].is_cpu:
+            return arguments[0].clone()
+        return function(*arguments, **keywords or {})
 
 
 class MuonWithAdamW(Optimizer):
@@ -44,8 +54,9 @@ class MuonWithAdamW(Optimizer):
         self._share()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = self._parts[0].step(closure)
-        self._parts[1].step()
+        loss = self._parts[1].step(closure)
+        with _KeepFloat32():
+            self._parts[0].step()
         return loss
 
 
@@ -71,7 +82,7 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "fast-emsa": Method(lambda model, lr, decay: FastEMSA(model, lr, weight_decay=decay), 0.025, decoupled=True),
+    "fast-emsa": Method(lambda model, lr, decay: FastEMSA(model, lr, weight_decay=decay), DEFAULT_LR, decoupled=True),
     "emsa": Method(lambda model, lr, decay: EMSA(model, lr=lr, weight_decay=decay), 1.0),
     "msa": Method(lambda model, lr, decay: MSA(model, lr=lr, weight_decay=decay), 1.0),
     "gradient-msa": Method(lambda m, lr, decay: GradientMSA(m, lr, momentum=0.9, nesterov=True, weight_decay=decay), 0.01),

@@ -45,9 +45,10 @@ class Run:
 
     def plot(self, path: str | Path | None = None) -> "Figure":
         """The learning curves and the optimizer's diagnostics. Saved as well if `path` is given."""
-        from pontryagin.report.curves import history_figure
+        from pontryagin.report.curves import history_panels
+        from pontryagin.report.panels import draw
 
-        figure = history_figure(self.history)
+        figure = draw(history_panels(self.history))
         if path is not None:
             figure.savefig(path)
         return figure

@@ -48,9 +48,8 @@ class Score:
 
 
 def held_out_scores(problem: Problem, outputs: np.ndarray) -> list[Score]:
-    scores, start = [], 0
-    for target, train, test in zip(problem.encoding.targets, problem.train.y.T, problem.test.y.T, strict=True):
-        part, start = outputs[:, start : start + target.width], start + target.width
+    scores, encoding = [], problem.encoding
+    for target, part, train, test in zip(encoding.targets, encoding.split(outputs), problem.train.y.T, problem.test.y.T, strict=True):
         if target.classes:
             guesses = part.argmax(1), np.bincount(train.astype(int)).argmax()
             scores.append(Score(target.name, "accuracy", *(float(np.mean(guess == test)) for guess in guesses)))

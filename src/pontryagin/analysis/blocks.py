@@ -1,0 +1,97 @@
+"""A model's blocks: modules that keep their input's shape, and so can be removed or swapped."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pontryagin.control.replay import undisturbed
+from pontryagin.control.stages import Stages, find_stages
+from pontryagin.models.residual import Residual
+
+
+@dataclass(eq=False)
+class Block:
+    name: str
+    module: nn.Module
+    shape: torch.Size
+    further_outputs: tuple[Any, ...] | None  # Set if the module returns a tuple that begins with the state
+
+    def passed_by(self, state: Tensor, *_: Any, **__: Any) -> Any:
+        return state if self.further_outputs is None else (state, *self.further_outputs)
+
+
+def state_in(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple) and output else output
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    with undisturbed(model):
+        model.eval()
+        yield
+
+
+@contextmanager
+def rewired(forwards: Mapping[Block, Callable[..., Any]]) -> Iterator[None]:
+    """Inside, each block runs the function given in place of its own forward."""
+    own = {block.module: vars(block.module).get("forward") for block in forwards}
+    try:
+        for block, forward in forwards.items():
+            block.module.forward = forward
+        yield
+    finally:
+        for module, previous in own.items():
+            del module.forward
+            if previous is not None:
+                module.forward = previous
+
+
+def removed(blocks: list[Block]) -> Any:
+    return rewired({block: block.passed_by for block in blocks})
+
+
+def find_blocks(model: nn.Module, x: Tensor, blocks: Stages = None) -> list[Block]:
+    """Those named or, by default, the outermost members of a Sequential or ModuleList that keep their input's shape,
+    hold a weight matrix, and are more than a chain of like blocks. In the order in which they run."""
+    names = {module: name for name, module in model.named_modules()}
+    lists = [module for module in names if isinstance(module, nn.Sequential | nn.ModuleList)]
+    members = {child for parent in lists for child in parent if any(p.ndim > 1 for p in child.parameters())}
+    wanted = members | {m for m in names if isinstance(m, Residual)} if blocks is None else find_stages(model, blocks)
+    kept: dict[nn.Module, Block] = {}
+    sums: dict[nn.Module, float] = {}
+
+    def note(module: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+        state = state_in(output)
+        if arguments and isinstance(state, Tensor) and getattr(arguments[0], "shape", None) == state.shape:
+            kept[module] = Block(names[module], module, state.shape, output[1:] if state is not output else None)
+            sums[module] = float(state.double().sum())
+
+    with ExitStack() as hooks, evaluating(model), torch.no_grad():
+        for module in set(wanted):
+            hooks.enter_context(module.register_forward_hook(note))
+        model(x.clone())
+    if blocks is not None:
+        if unfit := [names[module] for module in wanted if module not in kept]:
+            raise ValueError(f"The block {unfit[0]!r} did not run, or does not keep its input's shape.")
+        return list(kept.values())
+
+    def within(parent: nn.Module) -> list[nn.Module]:
+        found = []
+        for child in parent.children():
+            inner = within(child)
+            chain = len(inner) > 1 and len(set(map(type, inner))) == 1 and sums[inner[-1]] == sums.get(child)
+            found += [child] if child in kept and (isinstance(child, Residual) or not chain) else inner
+        return found
+
+    chosen = set(within(model))
+    return [block for module, block in kept.items() if module in chosen]
+
+
+def some_blocks(model: nn.Module, x: Tensor, blocks: Stages) -> list[Block]:
+    if not (found := find_blocks(model, x, blocks)):
+        raise ValueError("No module that keeps its input's shape was found. Name the model's blocks with blocks=.")
+    return found

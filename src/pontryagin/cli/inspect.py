@@ -1,0 +1,24 @@
+"""`pontryagin inspect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, echo
+
+from pontryagin.cli import options
+from pontryagin.training.run_folder import check_not_an_input
+
+
+def inspect(
+    run: options.RunFolder,
+    output: Annotated[Path | None, Option("--output", "-o", help="The page; RUN/report.html by default.")] = None,
+    data: Annotated[Path | None, Option(help="Rows to examine on; by default those that the fit held out.")] = None,
+) -> None:
+    """Examine a trained run, and write an HTML report."""
+    from pontryagin.training.run_report import inspect_run
+
+    output = output or run / "report.html"
+    check_not_an_input(output, run, data)
+    report = inspect_run(run, data)
+    report.save(output)
+    echo(f"{report}\nWrote {output}.")

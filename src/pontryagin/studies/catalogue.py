@@ -1,0 +1,28 @@
+"""The studies by name. Each is imported only when it is run."""
+
+import importlib
+
+from pontryagin.data.errors import InputError
+from pontryagin.studies.outcome import Outcome, Settings
+
+STUDIES = {
+    "sine": "E-MSA needs far fewer iterations, and leaves the zero start",
+    "saddle": "gradient methods stall near a saddle, not a minimum",
+    "rho": "too small a ρ diverges, and too large a one crawls",
+    "mnist": "E-MSA is ahead by iteration, and behind on the clock",
+    "fashion": "the same on Fashion-MNIST",
+    "momentum": "momentum crosses a narrow valley sooner than plain descent",
+    "perceptron": "the perceptron keeps within its bound; XOR needs a hidden layer",
+    "degradation": "deeper plain networks train worse, and residual ones do not",
+    "ensemble": "a residual network acts as an ensemble of short paths",
+    "shattered": "depth turns a plain network's gradient to white noise",
+    "symmetry": "hidden units that start equal stay equal",
+}
+
+
+def run_study(name: str, settings: Settings) -> Outcome:
+    if name not in STUDIES:
+        raise InputError(f"There is no study {name!r}. Use one of {', '.join(STUDIES)}.")
+    if name in ("mnist", "fashion"):
+        return importlib.import_module("pontryagin.studies.images").run(name, settings)
+    return importlib.import_module(f"pontryagin.studies.{name}").run(settings)

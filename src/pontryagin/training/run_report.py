@@ -1,0 +1,47 @@
+"""The report on a run folder, from the rows that its fit held out."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from pontryagin.analysis.examination import examine
+from pontryagin.data.errors import InputError
+from pontryagin.data.problem import Reading, Split, labelled, load_problem, open_like
+from pontryagin.report.errors import class_errors, regression_errors
+from pontryagin.report.inspection import assemble
+from pontryagin.report.page import Report, Section
+from pontryagin.training.job import data_fingerprint
+from pontryagin.training.run_folder import SavedRun, load_run
+from pontryagin.training.scores import outputs_of, target_loss
+
+
+def _held_out(run: SavedRun, folder: Path) -> Split:
+    """A run folder holds none of the user's rows, so they are read again from where the fit found them."""
+    data = run.summary["data"]
+    source, test = (path and (folder.resolve() / path).resolve() for path in (data["path"], data["test"]))
+    if source.exists() and (test is None or test.exists()):
+        reading = Reading(tuple(data["targets"]), tuple(data["drop"]), data["task"], run.spelling)
+        problem = load_problem(source, reading, run.summary["recipe"]["seed"], test)
+        if data_fingerprint(problem) == data["sha256"]:
+            return problem.test
+    raise InputError(f"The run's data at {source} has moved or changed. Give rows that it was not trained on with --data.")
+
+
+def inspect_run(folder: Path, data: Path | None = None) -> Report:
+    """Errors are the whole ensemble's. The curves and the instruments show its first member."""
+    run = load_run(folder)
+    targets = run.encoding.targets
+    x, y = labelled(open_like(data, run.encoding, run.spelling), run.encoding) if data else _held_out(run, folder)
+    errors = []
+    for target, output, actual in zip(targets, run.encoding.split(outputs_of(run.model, x)), y.T, strict=True):
+        if target.classes:
+            errors.append(class_errors(target.name, actual.astype(int), output.argmax(1), target.classes))
+        else:
+            errors.append(regression_errors(target.name, target.decode(actual[:, None]), target.decode(output)))
+    rows = np.random.default_rng(0).permutation(len(x))[:512]
+    seen = examine(run.model.members[0], torch.from_numpy(x[rows]).float(), torch.from_numpy(y[rows]), target_loss(targets))
+    report = assemble(f"Report on {folder.resolve().name}", seen, run.histories[0], errors)
+    text = f"{run.summary['members']} × {run.summary['chosen']}. The curves and instruments above show the first network."
+    report.sections.append(Section("The run", text, [("column", "read as", ""), *run.encoding.describe()]))
+    return report

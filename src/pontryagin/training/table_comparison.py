@@ -1,0 +1,62 @@
+"""`pontryagin compare`: methods on the recipe's network for a data file, with gradient boosting beside them."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+
+from pontryagin.data.problem import Problem, Split
+from pontryagin.training.comparison import Comparison, Entry, compare
+from pontryagin.training.recipe import Recipe, budget_for, candidates_for, new_network, validation_split
+from pontryagin.training.scores import target_loss
+from pontryagin.training.tuning import tune_rate
+
+
+def compare_on(
+    problem: Problem, recipe: Recipe, methods: Sequence[str], trials: int, seeds: int, device: torch.device
+) -> Comparison:
+    targets, architecture = problem.encoding.targets, candidates_for(problem, recipe)[0].architecture
+    (fitting, choosing), (steps, batch, _) = validation_split(problem, recipe.seed), budget_for(problem, recipe)
+    comparison = compare(
+        lambda: new_network(problem, architecture, 1000 * recipe.seed + torch.initial_seed()).to(device),
+        fitting,
+        target_loss(targets),
+        val=choosing,
+        test=problem.test,
+        methods=methods,
+        steps=steps,
+        trials=trials,
+        seeds=seeds,
+        batch_size=batch,
+    )
+    kinds = {"cross-entropy" if target.classes else "MSE / variance" for target in targets}
+    comparison.measure = kinds.pop() if len(kinds) == 1 else "loss"
+    if not problem.encoding.image_shape:
+        comparison.entries.append(_boosting(problem, fitting, choosing, trials, seeds))
+    return comparison
+
+
+def _boosting(problem: Problem, fitting: Split, choosing: Split, trials: int, seeds: int) -> Entry:
+    """One model for each target, with the same number of trials for its rate, and stopped on the same validation rows."""
+    targets, loss = problem.encoding.targets, target_loss(problem.encoding.targets)
+
+    def run(rate: float, seed: int) -> tuple[float, float, float]:
+        began, models = time.perf_counter(), []
+        for column, target in enumerate(targets):
+            kind = HistGradientBoostingClassifier if target.classes else HistGradientBoostingRegressor
+            model = kind(learning_rate=rate, max_iter=300, early_stopping=True, random_state=seed)
+            models.append(model.fit(fitting.x, fitting.y[:, column], X_val=choosing.x, y_val=choosing.y[:, column]))
+        seconds, scores = time.perf_counter() - began, []
+        for x, y in (choosing, problem.test):
+            parts = [
+                np.log(model.predict_proba(x).clip(1e-12)) if target.classes else model.predict(x)[:, None]
+                for model, target in zip(models, targets, strict=True)
+            ]
+            scores.append(float(loss(torch.from_numpy(np.hstack(parts)).float(), torch.from_numpy(y))))
+        return scores[0], scores[1], seconds
+
+    tuning = tune_rate(lambda rate: run(rate, 0)[0], 0.1, trials)
+    val, test, seconds = map(list, zip(*(run(tuning.best, seed) for seed in range(seeds)), strict=True))
+    return Entry("gradient boosting", tuning.best, val, test, seconds, tuning.scores, tuning.at_edge)
