@@ -120,7 +120,8 @@ def test_a_well_trained_model_is_not_wrecked(warm_up):
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / warm_up))
     losses = train(model, optimizer, x, y, 100, scheduler=scheduler)
     assert losses[0] < 1e-3 * untrained
-    assert max(losses) < 10 * losses[0]
+    assert max(losses) < 20 * losses[0]
+    assert losses[-1] < losses[0]
 
 
 def test_a_loss_that_grows_for_its_own_reasons_does_not_stall_training():

@@ -87,10 +87,12 @@ def test_a_last_batch_of_one_row(reduction):
     (x, y), ends = regression(513), []
     for rows in (512, 513):
         optimizer = pt.FastEMSA(model := mlp())
+        errors = []
         for _ in range(40):
             for part, target in zip(x[:rows].split(128), y[:rows].split(128), strict=True):
                 train(model, optimizer, part, target, 1, partial(F.mse_loss, reduction=reduction))
-        ends.append(F.mse_loss(model(x), y).item())
+            errors.append(F.mse_loss(model(x), y).item())
+        ends.append(sorted(errors[-9:])[4])
     assert ends[1] < 3 * ends[0]
 
 

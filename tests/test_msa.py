@@ -84,7 +84,8 @@ def test_gradient_msa_spares_biases_and_ramps_momentum():
 
 def test_batched_lbfgs_on_rosenbrock_and_at_a_flat_start():
     def valley(z):
-        return -((1 - z[:, 0]) ** 2 + 10 * (z[:, 1] - z[:, 0] ** 2) ** 2)
+        height = torch.func.grad_and_value(lambda z: -((1 - z[0]) ** 2) - 10 * (z[1] - z[0] ** 2) ** 2)
+        return torch.func.vmap(height)(z)[::-1]
 
     starts = torch.tensor([[-1.2, 1.0], [0, 0], [3, -2], [1, 1]])
     torch.testing.assert_close(maximise_lbfgs(valley, starts, 80), torch.ones(4, 2), rtol=0, atol=1e-5)

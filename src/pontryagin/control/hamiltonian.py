@@ -12,16 +12,29 @@ feasibility errors, are means over samples. Samples lie along the first dimensio
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from pontryagin.control.sweep import Call
 
 Regularizer = Callable[[dict[str, Tensor]], Tensor]
+_NARROW = 12
+
+
+class _NarrowProducts(TorchFunctionMode):
+    """With few features, W·xᵀ on states stored feature by feature is several times faster than x·Wᵀ."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is not F.linear or len(arguments) != 3 or arguments[0].ndim != 2 or arguments[1].ndim != 2:
+            return function(*arguments, **keywords or {})
+        x, weight, bias = arguments
+        return (weight @ x.mT if bias is None else weight @ x.mT + bias[:, None]).mT
 
 
 @dataclass
@@ -76,9 +89,14 @@ class Hamiltonians:
         self._fixed = {k: torch.stack([f[k].detach() for f in fixed]) for k in fixed[0] if k not in self._shapes}
         calls = list(zip(*(stage.calls for stage in stages), strict=True))
         self._samples = sum(len(call.state) for call in first.calls)
-        self._states = [torch.stack([call.state for call in same]) for same in calls]
+        self._narrow = len(stages) > 1 and all(c.state.ndim == 2 and c.state.shape[1] <= _NARROW for c in first.calls)
+
+        def stacked(tensors: list[Tensor]) -> Tensor:
+            return torch.stack([t.mT for t in tensors]).mT if self._narrow and tensors[0].ndim == 2 else torch.stack(tensors)
+
+        self._states = [stacked([call.state for call in same]) for same in calls]
         factor = -self._samples * gradient_scale / unit
-        self._costates = [torch.stack([call.gradient for call in same]) * factor for same in calls]
+        self._costates = [stacked([call.gradient for call in same]) * factor for same in calls]
         self._measure_start([torch.stack([call.output for call in same]) for same in calls])
 
     def flatten(self, tensor: Callable[[SweptStage, str], Tensor]) -> Tensor:
@@ -121,9 +139,10 @@ class Hamiltonians:
     def _replay(self, theta: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Run the stages on their recorded states, with the same dropout masks and on copies of their buffers."""
         first, named = self.stages[0], self.unflatten(theta)
+        overwrites = any(call.may_overwrite_state for stage in self.stages for call in stage.calls)
 
         def run(tensors: dict[str, Tensor], state: Tensor) -> Tensor:
-            return functional_call(first.module, tensors, state.clone(), tie_weights=True)
+            return functional_call(first.module, tensors, state.clone() if overwrites else state)
 
         states = [state.detach().requires_grad_(state.is_floating_point()) for state in self._states]
         outputs = []
@@ -132,7 +151,8 @@ class Hamiltonians:
             # The costate error needs second derivatives, which only attention's math kernel has.
             with sdpa_kernel(SDPBackend.MATH), call.random.replayed() if call.random else nullcontext():
                 if len(self.stages) > 1:
-                    outputs.append(vmap(run)(tensors, state))
+                    with _NarrowProducts() if self._narrow else nullcontext():
+                        outputs.append(vmap(run)(tensors, state))
                 else:
                     outputs.append(run({name: tensor[0] for name, tensor in tensors.items()}, state[0])[None])
         return states, outputs
@@ -149,31 +169,50 @@ class Hamiltonians:
         return self._penalty(theta) - self._start_penalty
 
     def _mean(self, left: list[Tensor], right: list[Tensor]) -> Tensor:
-        sums = [(a * b).flatten(1).sum(1) for a, b in zip(left, right, strict=True)]
+        sums = [(a * b).sum(tuple(range(1, a.ndim))) for a, b in zip(left, right, strict=True)]
         return sum(sums, self.start.new_zeros(len(self.start))) / self._samples
 
-    def terms(self, theta: Tensor, errors: bool = True) -> Terms:
+    def _sweep(self, theta: Tensor, errors: bool) -> tuple[list[Tensor], list[Tensor]]:
+        """g(x, θ) and, if `errors`, ∇ₓH(θ)."""
         differentiable = torch.is_grad_enabled() and theta.requires_grad
         with torch.enable_grad():
             states, outputs = self._replay(theta)
-            movable = [state for state in states if state.requires_grad] if errors else []
-            handed_back = movable and torch.autograd.grad(
-                outputs, movable, self._costates, create_graph=differentiable, materialize_grads=True
-            )
-        moves = [new - old for new, old in zip(outputs, self._outputs, strict=True)]
+            if not (errors and (movable := [state for state in states if state.requires_grad])):
+                return outputs, []
+            back = torch.autograd.grad(outputs, movable, self._costates, create_graph=differentiable, materialize_grads=True)
+        return outputs, list(back)
+
+    def _differences(self, outputs: list[Tensor], back: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return list(map(torch.sub, outputs, self._outputs)), list(map(torch.sub, back, self._handed_back))
+
+    def _terms(self, theta: Tensor, moves: list[Tensor], changes: list[Tensor]) -> Terms:
         gain = self._mean(self._costates, moves) - self.penalty_rise(theta)
         if self._extra is not None:
             gain = gain + (self._extra * (theta - self.start)).sum(1)
-        if not errors:
-            return Terms(gain, torch.zeros_like(gain), torch.zeros_like(gain))
-        changes = [new - old for new, old in zip(handed_back, self._handed_back, strict=True)]
         return Terms(gain, self._mean(moves, moves), self._mean(changes, changes))
+
+    def terms(self, theta: Tensor) -> Terms:
+        return self._terms(theta, *self._differences(*self._sweep(theta, errors=True)))
 
     def augmented(self, theta: Tensor, terms: Terms) -> Tensor:
         errors = terms.state_error + terms.costate_error
         if self._extra is not None:
             errors = errors + self._has_extra * (theta - self.start).square().sum(1)
-        return terms.gain - self.rho / 2 * errors
+        return terms.gain - self.rho / 2 * errors if self.rho else terms.gain
 
     def __call__(self, theta: Tensor) -> Tensor:
-        return self.augmented(theta, self.terms(theta, errors=self.rho > 0))
+        return self.augmented(theta, self.terms(theta))
+
+    @torch.enable_grad()
+    def value_and_slope(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """What autograd would give for a call, with the outermost derivatives written out to save large temporaries."""
+        theta = theta.detach().requires_grad_()
+        outputs, back = self._sweep(theta, errors=self.rho > 0)
+        with torch.no_grad():
+            moves, changes = self._differences(outputs, back)
+        value = self.augmented(theta, self._terms(theta, moves, changes))
+        pulls = [move.mul_(-self.rho).add_(costate) for move, costate in zip(moves, self._costates, strict=True)]
+        pulls += [*(change.mul_(-self.rho) for change in changes), torch.full_like(value, self._samples)]
+        ends = [(end, pull) for end, pull in zip([*outputs, *back, value], pulls, strict=True) if end.requires_grad]
+        (slope,) = torch.autograd.grad([end for end, _ in ends], theta, [pull for _, pull in ends], materialize_grads=True)
+        return value.detach(), slope / self._samples

@@ -1,6 +1,6 @@
 """Hooks that watch an ordinary forward and backward pass, and keep a sample of each affine layer's rows."""
 
-import itertools
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -76,7 +76,7 @@ class Recorder:
         self.last_layer: AffineLayer | None = None  # The layer whose costate arrived first
         self.witnessed: Tensor | None = None
         self._arrivals: dict[AffineLayer, int] = {}
-        self._clock = itertools.count()
+        self._rows_run: dict[AffineLayer, int] = {}
         self._staged: dict[AffineLayer, dict[_Use, Tensor]] = {}
         self._committing: set[AffineLayer] = set()
         self._handles: list[RemovableHandle] = []
@@ -97,13 +97,18 @@ class Recorder:
         flat = layer.weight.grad.detach().flatten()
         return flat[:: 1 + len(flat) // _WITNESSED_ENTRIES].to(working_dtype(flat), copy=True)
 
+    @property
+    def most_rows(self) -> int | None:
+        """A bound on this step's rows at the last layer, known on every step: it counts passes with no backward too."""
+        return next(reversed(self._rows_run.values()), None)
+
     def clear(self) -> None:
-        self.samples, self.last_layer, self.witnessed = {}, None, None
+        self.samples, self.last_layer, self.witnessed, self._arrivals = {}, None, None, {}
 
     def begin_step(self, sampling: bool, salt: int) -> None:
         self.clear()
         self._staged.clear()
-        self.sampling, self.salt, self.saw_empty_batch = sampling, salt, False
+        self.sampling, self.salt, self._rows_run, self.saw_empty_batch = sampling, salt, {}, False
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -125,10 +130,7 @@ class Recorder:
             return None
         if torch.compiler.is_compiling():
             return None if torch.compiler.is_exporting() else self._taps[module](arguments[0], z)
-        if not z.numel():
-            self.saw_empty_batch = True
-            return None
-        if not self.sampling or z.is_nested or torch.func.debug_unwrap(z) is not z:
+        if z.is_nested or torch.func.debug_unwrap(z) is not z or not (self._count(layer, z) and self.sampling):
             return None
         if not layer.convolution and z.ndim != 2:
             z = z.clone()  # This output is a view, whose hooks are lost if an in-place operation follows.
@@ -136,10 +138,14 @@ class Recorder:
         return z
 
     def _record_compiled(self, layer: AffineLayer, module: nn.Module, x: Tensor, z: Tensor, costate: Tensor) -> None:
-        if not z.numel():
-            self.saw_empty_batch = True
-        elif self.sampling:
+        if self._count(layer, z) and self.sampling:
             self._stage(self._call(layer, module, x, z), costate.clone())
+
+    def _count(self, layer: AffineLayer, z: Tensor) -> int:
+        count = layer.count_rows(z)
+        self._rows_run[layer] = self._rows_run.get(layer, 0) + count
+        self.saw_empty_batch |= not count
+        return count
 
     def _call(self, layer: AffineLayer, module: nn.Module, x: Tensor, z: Tensor) -> _Use:
         self._forget_if_zeroed(layer)
@@ -162,6 +168,7 @@ class Recorder:
         if not torch.is_grad_enabled():
             self._stage(use, gradient)
             return None
+        self._note_arrival(use)
         if not self.follows_derivatives:
             self.follows_derivatives = True
             return None
@@ -173,14 +180,17 @@ class Recorder:
         if arrived is not None and gradient is not None and gradient.requires_grad:
             self._watch(use.reversed(arrived), arrived, gradient)
 
+    def _note_arrival(self, use: _Use) -> None:
+        if use.call_inputs is None:
+            self._arrivals.setdefault(use.layer, len(self._arrivals))
+
     def _stage(self, use: _Use, gradient: Tensor) -> None:
         layer = use.layer
         self._forget_if_zeroed(layer)
         if layer not in self._committing:
             self._committing.add(layer)
             self._handles.append(layer.weight.register_post_accumulate_grad_hook(partial(self._commit, layer)))
-        if layer not in self._staged and layer not in self.samples:
-            self._arrivals[layer] = next(self._clock)
+        self._note_arrival(use)
         self._staged.setdefault(layer, {})[use] = gradient
 
     def _forget_if_zeroed(self, current: AffineLayer) -> None:
@@ -197,7 +207,6 @@ class Recorder:
         sample = self.samples.setdefault(layer, Sample())
         for use, gradient in self._staged.pop(layer).items():
             sample.add(use.rows(gradient), derived=use.call_inputs is not None)
-        if self.last_layer is None or self._arrivals[layer] < self._arrivals[self.last_layer]:
-            self.last_layer = layer
+        self.last_layer = min(self.last_layer or layer, layer, key=lambda seen: self._arrivals.get(seen, math.inf))
         if layer is self.last_layer:
             self.witnessed = self.witness(layer)

@@ -21,6 +21,7 @@ class Call:
     state: Tensor
     output: Tensor
     random: RandomState | None  # Set if the stage drew random numbers, as dropout does
+    may_overwrite_state: bool
     gradient: Tensor
 
 
@@ -31,14 +32,15 @@ class Sweep:
         self.calls: dict[nn.Module, list[Call]] = {}
         self._names = stages
         self._recording = True
-        self._entered: dict[nn.Module, tuple[Tensor, RandomState]] = {}
+        self._entered: dict[nn.Module, tuple[Tensor, Any, RandomState]] = {}
         self._staged: dict[nn.Module, dict[object, Call]] = {}
         self._committing: set[Tensor] = set()
         self._witness: tuple[Tensor, Tensor] | None = None
-        self._handles: list[RemovableHandle] = [model.register_forward_pre_hook(LocalHook(self._drop_staged))]
+        drop, enter, leave = (LocalHook(torch.compiler.disable(h)) for h in (self._drop_staged, self._enter, self._leave))
+        self._handles: list[RemovableHandle] = [model.register_forward_pre_hook(drop)]
         for stage in stages:
-            self._handles.append(stage.register_forward_pre_hook(LocalHook(self._enter), with_kwargs=True))
-            self._handles.append(stage.register_forward_hook(LocalHook(self._leave)))
+            self._handles.append(stage.register_forward_pre_hook(enter, with_kwargs=True))
+            self._handles.append(stage.register_forward_hook(leave))
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -61,23 +63,20 @@ class Sweep:
             return 1.0
         return float((self._witness[0].grad.abs().sum() / self._witness[1]).nan_to_num(1, 1, 1))
 
-    @torch.compiler.disable
     def _drop_staged(self, *_: Any) -> None:
         self._staged.clear()
 
-    @torch.compiler.disable
     def _enter(self, stage: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if not (self._recording and torch.is_grad_enabled()):
             return
         if keywords or len(arguments) != 1 or not isinstance(arguments[0], Tensor):
             raise ValueError(f"Stage {self._names[stage]!r} must take exactly one tensor. Wrap it, or use FastEMSA.")
-        self._entered[stage] = arguments[0].detach().clone(), RandomState(arguments[0].device)
+        self._entered[stage] = arguments[0].detach().clone(), arguments[0].grad_fn, RandomState(arguments[0].device)
 
-    @torch.compiler.disable
-    def _leave(self, stage: nn.Module, _: Any, output: Any) -> Tensor | None:
+    def _leave(self, stage: nn.Module, arguments: tuple[Any, ...], output: Any) -> Tensor | None:
         if stage not in self._entered:
             return None
-        state, random = self._entered.pop(stage)
+        state, origin, random = self._entered.pop(stage)
         if not isinstance(output, Tensor):
             raise ValueError(f"Stage {self._names[stage]!r} must return one tensor. Wrap it, or use FastEMSA.")
         if not output.requires_grad:
@@ -86,7 +85,7 @@ class Sweep:
             if isinstance(parameter, nn.Parameter) and parameter.requires_grad and parameter not in self._committing:
                 self._committing.add(parameter)
                 self._handles.append(parameter.register_post_accumulate_grad_hook(partial(self._commit, stage)))
-        call = partial(Call, state, output.detach(), None if random.is_current() else random)
+        call = partial(Call, state, output.detach(), None if random.is_current() else random, origin is None or arguments[0].grad_fn is not origin)
         output.register_hook(partial(self._stage, stage, call))
         return output.clone()  # A later in-place operation must not change what is kept.
 

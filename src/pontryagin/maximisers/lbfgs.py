@@ -26,25 +26,18 @@ def _direction(slope: Tensor, history: list[tuple[Tensor, Tensor, Tensor]], scal
 
 
 def maximise_lbfgs(
-    objective: Callable[[Tensor], Tensor],
+    evaluate: Callable[[Tensor], tuple[Tensor, Tensor]],
     start: Tensor,
     iterations: int = 10,
     first_scale: float = 1.0,
     at_start: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """Climb from `start`, (problems, size). `objective` gives one differentiable value for each problem.
+    """Climb from `start`, (problems, size). `evaluate` gives each problem's value and slope.
 
     Every evaluation serves all problems: one that failed its line search backtracks while the others go on. Each
     makes `iterations` trials, counted from the first that it accepts, so its result does not depend on its company.
     The first trial is `first_scale` times the slope, and no longer than 1. `at_start` gives the value and slope there.
     """
-
-    def evaluate(point: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            point = point.detach().requires_grad_()
-            values = objective(point)
-            return values.detach(), torch.autograd.grad(values.sum(), point)[0]
-
     limits = torch.finfo(start.dtype)
     point, (value, slope) = start, at_start or evaluate(start)
     value = value[:, None]

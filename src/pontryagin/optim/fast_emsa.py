@@ -120,7 +120,9 @@ class FastEMSA(torch.optim.Optimizer):
             persistence, derivatives = self._persistence(gradients), self._recorder.follows_derivatives
             self._pace.observe(sampling.energy, sampling.raw_energy, sampling.rows, persistence, derivatives)
             self._refresh(sampling)
-        self._move(gradients)
+        # Ranks may see different rows, and must all take the same step.
+        share = 1 if process_group(self._distributed) else self._pace.share_of_batch(self._recorder.most_rows)
+        self._move(gradients, share)
         self._pace.advance()
 
     def _gradients(self) -> list[Tensor]:
@@ -141,16 +143,16 @@ class FastEMSA(torch.optim.Optimizer):
         summed, latest = (math.hypot(*column) for column in torch.stack(sizes, 1).tolist())
         return (summed / latest) ** 2 * (1 - momentum**2) / (1 - 0.9**2) if latest else math.nan
 
-    def _move(self, gradients: list[Tensor]) -> None:
-        groups, remaining = self.param_groups, iter(gradients)
-        radii = [float(group["lr"]) * self._pace.radius for group in groups]
+    def _move(self, gradients: list[Tensor], share: float) -> None:
+        """Take `share` of a step."""
+        groups, remaining = self.param_groups, iter(gradients if share == 1 else [share * g for g in gradients])
+        radii = [float(group["lr"]) * self._pace.radius * share for group in groups]
+        momenta = [group["momentum"] ** share for group in groups]
         for stack, (number, bias_number) in self._stacks.items():
-            group = groups[number]
-            stack.step(next(remaining), group["momentum"], radii[number], group["weight_decay"], radii[bias_number])
+            stack.step(next(remaining), momenta[number], radii[number], groups[number]["weight_decay"], radii[bias_number])
         for parameter, number in self._diagonal:
             decay = 0.0 if parameter in self._spared else groups[number]["weight_decay"]
-            state = self.state[parameter]
-            diagonal_step(parameter, next(remaining), state, groups[number]["momentum"], radii[number], decay)
+            diagonal_step(parameter, next(remaining), self.state[parameter], momenta[number], radii[number], decay)
 
     def _group_numbers(self) -> dict[Tensor, int]:
         return {p: number for number, group in enumerate(self.param_groups) for p in group["params"]}

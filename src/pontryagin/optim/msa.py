@@ -230,9 +230,9 @@ class EMSA(torch.optim.Optimizer):
         first_scale = 1 / problem.rho if problem.rho else math.inf
         if self._perturbation:
             start = problem.start + torch.stack([self._noise(s, problem.start[0]) for s in problem.stages])
-            return maximise_lbfgs(problem, start, self._iterations, first_scale)
+            return maximise_lbfgs(problem.value_and_slope, start, self._iterations, first_scale)
         at_start = problem.start.new_zeros(len(problem.start)), problem.start_slope
-        return maximise_lbfgs(problem, problem.start, self._iterations, first_scale, at_start)
+        return maximise_lbfgs(problem.value_and_slope, problem.start, self._iterations, first_scale, at_start)
 
     def _noise(self, stage: SweptStage, like: Tensor) -> Tensor:
         seed = self.steps * len(self._stages) + list(self._stages).index(stage.module)

@@ -6,7 +6,7 @@ from statistics import median_low
 
 MIN_DAMPING = 1e-6
 _FULL_BATCH = 128
-_MIN_TRUST = 2.0**-8
+_MIN_TRUST = 2.0**-12
 _LONGEST_INTERVAL = 16
 _LARGEST_LEAD = 2.0
 _ALARM = math.log(3)
@@ -39,6 +39,11 @@ class Pace:
         rows = median_low(self.row_counts) if self.row_counts else _FULL_BATCH
         return self.trust * self.damping**0.25 * math.sqrt(min(1, rows / _FULL_BATCH))
 
+    def share_of_batch(self, rows: int | None) -> float:
+        """What a batch counts for: less than 1 if it is much smaller than usual, as an epoch's last can be."""
+        usual = median_low(self.row_counts) if self.row_counts else 0
+        return rows / usual if rows and 2 * rows < usual else 1.0
+
     @staticmethod
     def averaging_rate(rows: float) -> float:
         return 0.3 * min(1, rows / _FULL_BATCH)
@@ -55,11 +60,11 @@ class Pace:
         """
         if not math.isfinite(energy + raw_energy):
             return
+        self.row_counts = [*self.row_counts[-2:], rows]
+        if self.share_of_batch(rows) < 1:
+            return
         stalled = bool(self.energies) and energy > min(self.energies) - 0.1
         self.energies = [*self.energies[-2:], energy]
-        self.row_counts = [*self.row_counts[-2:], rows]
-        if 2 * rows < median_low(self.row_counts):  # An epoch's last, small batch says little.
-            return
         level = median_low(self.energies)
         self.peak = max(self.peak, level)
         # The median lags a falling energy by a sampling, so follow the latest one down, within limits.
@@ -76,9 +81,11 @@ class Pace:
             self.starting = True
         elif damage > _ALARM:  # Only a model that was already well trained gets much worse than it started.
             self._scale_trust(0.25)
-        elif not self.starting and stalled and persistence < _OVERSHOOTING:
+        elif self.starting:
+            self.trust = min(1.0, self.trust * (2 if damage < _ALARM / 8 else 1))
+        elif stalled and persistence < _OVERSHOOTING:
             self._scale_trust(0.7)
-        elif not self.starting and persistence > 2 * _OVERSHOOTING:
+        elif persistence > 2 * _OVERSHOOTING:
             self._scale_trust(1.5 if persistence > _STEADY else 1.1)
 
     def _scale_trust(self, factor: float) -> None:

@@ -80,7 +80,7 @@ class StageSolver:
             share = problem.spread([[shares[p] for p in stage.parameters.values()] for stage in problem.stages])
             theta = torch.lerp(problem.start, best.detach(), share)
             terms = problem.terms(theta)
-            augmented = problem.augmented(theta, terms) if problem.rho else terms.gain
+            augmented = problem.augmented(theta, terms)
             rose = augmented > 0
             figures = torch.stack([*terms, augmented, problem.penalty_rise(theta)])
             sums += torch.where(rose, figures, 0).sum(1).cpu()

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass
@@ -33,7 +33,11 @@ def _spans_decades(values: list[Any]) -> bool:
     return 2 * len(positive) > len(present) and min(present) >= 0 and max(positive) > 20 * min(positive)
 
 
-def draw(panels: list[Panel], columns: int = 3) -> Figure:
+def draw(panels: list[Panel], columns: int = 3) -> "Figure":
+    # Imported here, so that commands which draw nothing start sooner.
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
     columns = 2 if len(panels) == 4 else max(1, min(columns, len(panels)))
     rows = max(1, -(-len(panels) // columns))
     figure = Figure((4.4 * columns, 3.3 * rows), layout="constrained")

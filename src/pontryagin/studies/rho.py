@@ -16,8 +16,8 @@ def _fixed(rho: float) -> Callable[[nn.Module, float, float], EMSA]:
 
 
 def run(settings: Settings) -> Outcome:
-    steps, contest = settings.length(60, 12), sine_contest("normal")
-    values = {f"ρ = {rho:g}": rho for rho in ((0, 1e3, 1e6) if settings.quick else (0, 10, 100, 1e3, 1e4, 1e5))}
+    steps, contest = settings.length(50, 14), sine_contest("normal")
+    values = {f"ρ = {rho:g}": rho for rho in ((0, 1e4) if settings.quick else (0, 1, 30, 1e3, 1e4))}
     contest.methods |= {name: Method(_fixed(rho), 1.0) for name, rho in values.items()}
     runners = {name: enter(contest, name, steps, settings, tuned=False) for name in (*values, "emsa")}
     fixed = [runners[name] for name in values]

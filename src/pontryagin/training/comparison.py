@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from matplotlib.figure import Figure
 from torch import nn
 
 from pontryagin.control.losses import Loss
@@ -18,6 +17,9 @@ from pontryagin.training.methods import method_name
 from pontryagin.training.progress import progress_bar
 from pontryagin.training.run_folder import finite_json
 from pontryagin.training.schedule import Schedule
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 DEFAULT_METHODS = ("fast-emsa", "adamw", "nesterov")
 _LONGEST_BUDGET = 16
@@ -62,7 +64,7 @@ class Comparison:
     def as_json(self) -> dict[str, Any]:
         return finite_json(asdict(self))
 
-    def plot(self, path: str | Path | None = None) -> Figure:
+    def plot(self, path: str | Path | None = None) -> "Figure":
         """Validation error against seconds. Saved as well if `path` is given."""
         series: dict[str, Any] = {e.method: (e.curve_seconds, e.curve_val) for e in self.entries if e.curve_val}
         levels = {entry.method: median(entry.val) for entry in self.entries if not entry.curve_val}

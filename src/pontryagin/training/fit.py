@@ -21,7 +21,7 @@ from pontryagin.training.methods import make_optimizer
 from pontryagin.training.progress import progress_bar
 from pontryagin.training.run import Run
 from pontryagin.training.schedule import Budget, Rates, Schedule
-from pontryagin.training.stopping import Stopping
+from pontryagin.training.stopping import Stopping, largest_weight
 from pontryagin.training.team import Team
 
 DEFAULT_STEPS = 1000
@@ -94,8 +94,7 @@ def fit(
     if schedule is None:
         self_paced = isinstance(optimizer, torch.optim.LBFGS) or (stagewise and batches.per_epoch == 1)
         schedule = "constant" if self_paced else "warmup-decay"
-    # Maximising H outright saturates bounded activations, so the loss of a diverging run need not overflow.
-    blow_up = 10.0 if isinstance(optimizer, EMSA) and not optimizer.adaptive else 1e12
+    unbounded = isinstance(optimizer, EMSA) and not optimizer.adaptive
 
     loop = Loop(
         model,
@@ -106,7 +105,7 @@ def fit(
         val_every,
         Budget(most, max_seconds),
         Rates(optimizer, schedule),
-        Stopping(target, patience, tolerance, blow_up),
+        Stopping(target, patience, tolerance, largest_weight(model) if unbounded else None),
         team,
         None if checkpoint is None else Path(checkpoint),
         checkpoint_seconds,

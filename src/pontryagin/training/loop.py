@@ -112,7 +112,7 @@ class Loop:
 
     def _reason_from_training(self) -> str:
         losses = self.run.history["loss"]
-        if self.stopping.diverged(losses):
+        if self.stopping.diverged(losses, self.model):
             return "diverged"
         if self.budget.steps and self.run.steps >= self.budget.steps:
             return "steps"

@@ -4,7 +4,13 @@ import math
 from dataclasses import dataclass
 from statistics import fmean
 
+from torch import nn
+
 _DIVERGENCE_WINDOW = 10
+
+
+def largest_weight(model: nn.Module) -> float:
+    return max(float(parameter.detach().abs().max()) for parameter in model.parameters() if parameter.numel())
 
 
 @dataclass(frozen=True)
@@ -12,14 +18,17 @@ class Stopping:
     target: float | None
     patience: int | None
     tolerance: float | None
-    blow_up: float  # The multiple of the first loss that counts as divergence
+    unbounded_from: float | None  # The largest weight at the start, for a method whose steps have no bound
 
-    def diverged(self, losses: list[float]) -> bool:
+    def diverged(self, losses: list[float], model: nn.Module) -> bool:
         """One bad batch is not divergence; ten in a row are."""
-        if len(losses) < _DIVERGENCE_WINDOW:
+        if len(recent := losses[-_DIVERGENCE_WINDOW:]) < _DIVERGENCE_WINDOW:
             return False
-        limit = self.blow_up * abs(losses[0]) or math.inf
-        return all(not math.isfinite(loss) or loss > limit for loss in losses[-_DIVERGENCE_WINDOW:])
+        limit = abs(losses[0]) * (1e12 if self.unbounded_from is None else 10)
+        # Saturated activations keep the loss finite while the weights run away.
+        if self.unbounded_from is not None and largest_weight(model) > 1e3 * max(1, self.unbounded_from):
+            limit = 2 * abs(min(losses))
+        return all(not math.isfinite(loss) or loss > limit > 0 for loss in recent)
 
     def converged(self, losses: list[float], window: int) -> bool:
         """Whether the mean loss over the last window is within the tolerance of that over the one before."""

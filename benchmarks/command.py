@@ -1,0 +1,83 @@
+"""The command on its defaults: accuracy on standard splits, and time and memory on a large table.
+
+python benchmarks/command.py [regression] [letter] [mnist] [scale]
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+from shared import DATA, save
+
+from pontryagin.report.text import median_and_range
+
+TABLES = DATA / "tables"
+
+
+def fit(*arguments):
+    """The held-out score, the seconds from start to exit, and the peak memory in GB."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "pontryagin", "fit", *map(str, arguments), "--json", "-o", f"{folder}/run"]
+        began = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            printed = process.stdout.read()
+            usage = os.wait4(process.pid, 0)[2]
+        return json.loads(printed)["scores"][0]["value"], time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9
+
+
+def fit_split(file, test_rows, *arguments, header=0):
+    lines = [line for line in file.read_text().splitlines() if line.strip()]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, wanted in (("train", False), ("test", True)):
+            rows = [line for number, line in enumerate(lines[header:]) if (number in test_rows) == wanted]
+            Path(folder, name).write_text("\n".join(lines[:header] + rows))
+        return fit(Path(folder, "train"), "--test", Path(folder, "test"), *arguments)
+
+
+def report(name, runs):
+    scores, seconds, memory = zip(*runs, strict=True)
+    print(f"{name}: mean {fmean(scores):.4f}, median {median_and_range(scores, '.4f')};", end=" ")
+    print(f"{median_and_range(seconds)} s; {max(memory):.2f} GB", flush=True)
+    return {"scores": scores, "seconds": seconds, "gigabytes": memory}
+
+
+def regression():
+    results = {}
+    for name in ("concrete", "energy", "yacht", "wine-red"):
+        file, header = (TABLES / "winequality-red.csv", 1) if name == "wine-red" else (TABLES / f"{name}.txt", 0)
+        splits = [set(np.loadtxt(TABLES / "splits" / name / f"index_test_{k}.txt").astype(int)) for k in range(5)]
+        results[name] = report(name, [fit_split(file, rows, header=header) for rows in splits])
+    return results
+
+
+def letter():
+    file, last = TABLES / "letter-recognition.data", range(16_000, 20_000)
+    return report("letter", [fit_split(file, last, "--target", 0, "--seed", seed) for seed in range(3)])
+
+
+def mnist():
+    return report("mnist", [fit(DATA / "mnist", "--seed", seed) for seed in range(3)])
+
+
+def scale():
+    results = {}
+    for rows in (100_000, 1_000_000):
+        x = np.random.default_rng(0).normal(size=(rows, 20))
+        x[:, -1] = np.sin(x[:, 0] * x[:, 1]) + x[:, 2] + 0.1 * x[:, -1]
+        with tempfile.TemporaryDirectory() as folder:
+            np.savetxt(file := Path(folder, "table.csv"), x, "%.6f", ",")
+            del x
+            results[rows] = report(f"{rows:,} × 20", [fit(file)])
+    return results
+
+
+if __name__ == "__main__":
+    for part in (regression, letter, mnist, scale):
+        if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+            save(f"command-{part.__name__}", part())
