@@ -14,3 +14,21 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs `pontryagin` in a scratch folder. Returns standard output or, with `fails`, the one line of the error."""
+    from pontryagin.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, fails=False):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert stop.value.code == int(fails), err
+        assert not fails or (err.startswith("error: ") and err.count("\n") == 1)
+        return err if fails else out
+
+    return run

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from pontryagin.analysis.flat_loss import FlatLoss
 from pontryagin.control.losses import Loss
 
-_STEPS = (1e-5, 1e-7, 1e-3)
-_NUDGE = 1e-4
+_STEPS = (1e-5, 1e-7, 1e-3, 1e-9)
+_NUDGE = 1e-3
 
 
 @dataclass

@@ -67,7 +67,7 @@ def find_header(rows: list[list[str]], known: Collection[str] | None, header: bo
         matches = [len(wanted.intersection(map(folded, row))) for row in rows[:50]]
         if 2 * max(matches) > len(wanted):
             row = matches.index(max(matches))
-            return Header(list(grid[row]), row + 1)
+            return Header(rows[row], row + 1)
 
     cells = pd.Series(grid.ravel(), dtype="str")
     absent = (cells.str.lower().isin(MISSING) | cells.str.fullmatch(NOT_A_NUMBER)).to_numpy().reshape(grid.shape)
@@ -102,5 +102,5 @@ def find_header(rows: list[list[str]], known: Collection[str] | None, header: bo
             return Header(rows[above][1:], first)
         return Header(None, first)
     has_units = len(later) > 1 and numeric.sum() > 1 and is_names(later[0])
-    names = [re.sub(r"^# +", "", grid[first, 0]), *grid[first, 1:]]
+    names = [re.sub(r"^# +", "", grid[first, 0]), *rows[first][1:]]
     return Header(names, (later[0] if has_units else first) + 1)

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Collection
 from pathlib import Path
+from statistics import mode
 
 import pandas as pd
 import pyarrow
@@ -93,23 +94,24 @@ def _read_text(path: Path, spelling: Spelling, known: Collection[str] | None) ->
                 chunksize=max(1, _CELLS_AT_ONCE // width),
             )
             frame = pd.concat([chunk.apply(lambda column: column.str.strip()) for chunk in chunks], ignore_index=True)
-    _refuse_shifted_rows(path, rows[first:], names, separator)
+    _refuse_long_rows(path, rows[first:], names)
     return _tidy(path, frame, names, spelling, separator)
 
 
-def _refuse_shifted_rows(path: Path, rows: list[list[str]], names: list[str] | None, separator: str) -> None:
-    """A stray separator, or a gap in columns aligned by spaces, would move values under the wrong names."""
-    lengths = [len(row) if separator == SPACES else len("\0".join(row).rstrip("\0").split("\0")) for row in rows]
-    named = len("\0".join(names).rstrip("\0").split("\0")) if names else 0
-    usual = max(set(lengths) - {0}, key=lengths.count)
-    for number, (row, length) in enumerate(zip(rows, lengths, strict=True), 1):
-        too_long = length > max(named, len(rows[0]) if not names else 0) and len(row) > min(map(len, filter(None, rows)))
-        too_short = separator == SPACES and 0 < length < max(usual, named) and number < len(rows)
-        if too_short or (too_long and length > usual) or (names and length > named and separator == SPACES):
-            raise InputError(
-                f"Data row {number} of {path} has {length} values where {named or usual} are expected. "
-                "Quote values that hold the separator, and write NA in gaps."
-            )
+def _uneven(path: Path, row: int, found: int, expected: int) -> InputError:
+    return InputError(
+        f"Data row {row} of {path} has {found} values where {expected} are expected. "
+        "Quote values that hold the separator, and write NA in gaps."
+    )
+
+
+def _refuse_long_rows(path: Path, rows: list[list[str]], names: list[str] | None) -> None:
+    """A stray separator would move values under the wrong names. The parser catches those below the sampled rows."""
+    rows = [row for row in rows if any(row)]
+    expected = len(names) if names else mode(map(len, rows))
+    for number, row in enumerate(rows, 1):
+        if any(row[expected:]):
+            raise _uneven(path, number, len(row), expected)
 
 
 def _read_workbook(path: Path, spelling: Spelling, known: Collection[str] | None) -> Table:
@@ -145,6 +147,8 @@ def _tidy(path: Path, frame: pd.DataFrame, names: list[str] | None, spelling: Sp
         frame = frame.iloc[:-1]
     if frame.empty:
         raise _empty(path)
+    if separator == SPACES and (short := frame.iloc[:, -1].eq("").to_numpy()).any():  # Nothing marks where the gap is.
+        raise _uneven(path, short.argmax() + 1, frame.iloc[short.argmax()].ne("").sum(), frame.shape[1])
     frame = frame.set_axis(_distinct([labels[column] for column in columns]), axis=1)
     return Table(frame, spelling, names is not None, separator)
 

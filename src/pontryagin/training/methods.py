@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from pontryagin.control.layers import find_affine_layers
 from pontryagin.optim.checks import spared_from_decay
 from pontryagin.optim.fast_emsa import DEFAULT_LR, FastEMSA
 from pontryagin.optim.gradient_msa import GradientMSA
@@ -30,16 +31,22 @@ class _KeepFloat32(TorchFunctionMode):
         return function(*arguments, **keywords or {})
 
 
+def _as_matrix(tensor: Tensor, weight: Tensor) -> Tensor:
+    """A convolution's filters as rows, in the order in which `weight` is stored, so that it is viewed and not copied."""
+    return (tensor if weight.is_contiguous() or weight.ndim == 2 else tensor.movedim(1, -1)).flatten(1)
+
+
 class MuonWithAdamW(Optimizer):
     """`torch.optim.Muon` on the hidden matrices and AdamW on the rest, at one rate, as Muon's authors advise."""
 
     def __init__(self, model: nn.Module, lr: float, weight_decay: float) -> None:
-        hidden = [module.weight for module in model.modules() if isinstance(module, nn.Linear)][:-1]
+        hidden = [layer.weight for layer in find_affine_layers(model)][:-1]
         if not hidden:
-            raise ValueError("Muon trains hidden dense layers only, and this model has none.")
+            raise ValueError("Muon trains hidden layers only, and this model has none.")
         rest = [p for p in model.parameters() if p not in set(hidden)]
+        self._matrices = {weight: _as_matrix(weight.detach(), weight) for weight in hidden}
         self._parts = (
-            torch.optim.Muon(hidden, lr, weight_decay, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.Muon(list(self._matrices.values()), lr, weight_decay, adjust_lr_fn="match_rms_adamw"),
             torch.optim.AdamW(_groups(model, rest, weight_decay), lr, fused=True),
         )
         super().__init__([group for part in self._parts for group in part.param_groups], {})
@@ -53,8 +60,15 @@ class MuonWithAdamW(Optimizer):
         super().load_state_dict(state_dict)
         self._share()
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        for weight in self._matrices:
+            weight.grad = None
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = self._parts[1].step(closure)
+        for weight, matrix in self._matrices.items():
+            matrix.grad = None if weight.grad is None else _as_matrix(weight.grad, weight)
         with _KeepFloat32():
             self._parts[0].step()
         return loss

@@ -18,6 +18,7 @@ from pontryagin.training.methods import METHODS, make_optimizer
 from pontryagin.training.run import Run
 from pontryagin.training.scores import outputs_of, target_loss
 
+CHECKPOINT_SECONDS = 2
 _LEAST_STEPS = 400
 _MAX_WEIGHTS = 200_000_000
 _COUPLED_DECAY = 1e-3  # Turns a decoupled weight decay into one of like strength for a term of the loss
@@ -123,7 +124,7 @@ def train(problem: Problem, recipe: Recipe, device: torch.device, checkpoints: P
                 batch_size=batch,
                 seed=seed,
                 checkpoint=checkpoints and checkpoints / f"{label.split(' of ')[0].replace(' ', '-')}.safetensors",
-                checkpoint_seconds=2,
+                checkpoint_seconds=CHECKPOINT_SECONDS,
                 progress=label,
             )
         if run.stop_reason == "interrupted":

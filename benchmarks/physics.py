@@ -1,0 +1,77 @@
+"""Physics-informed problems with known solutions, on full batches. Scored by relative L2 error."""
+
+import math
+
+import numpy as np
+import torch
+from torch import nn
+
+from pontryagin.training.contest import Contest
+
+
+def slopes(values, points):
+    return torch.autograd.grad(values.sum(), points, create_graph=True)[0]
+
+
+class Residuals(nn.Module):
+    """Maps interior points to the loss: the equation's mean squared residual, plus ten times that on the boundary."""
+
+    def __init__(self, equation, boundary, values):
+        super().__init__()
+        hidden = [layer for inputs in (boundary.shape[1], 32, 32) for layer in (nn.Linear(inputs, 32), nn.Tanh())]
+        self.solution = nn.Sequential(*hidden, nn.Linear(32, 1))
+        self.equation, self.boundary, self.values = equation, boundary, values
+
+    def forward(self, points):
+        points = points.clone().requires_grad_()
+        inside = self.equation(self.solution(points)[:, 0], points).square().mean()
+        return inside + 10 * (self.solution(self.boundary)[:, 0] - self.values).square().mean()
+
+
+def contest(equation, exact, dimensions, count, boundary):
+    inside, *scored = (2 * torch.quasirandom.SobolEngine(dimensions, True, s).draw(n) - 1 for s, n in enumerate((count, 1024, 1024)))
+    val, test = (lambda model, x=x, u=exact(x): ((model.solution(x)[:, 0] - u).norm() / u.norm()).item() for x in scored)  # noqa: B008
+    values = exact(boundary)
+    return Contest(lambda: Residuals(equation, boundary, values), (inside, inside), lambda loss, _: loss, val, test, batch_size=count)
+
+
+def edges(*sides):
+    """32 points on each side of the square [−1, 1]², given as (axis, place)."""
+    along = torch.linspace(-1, 1, 32)
+    return torch.cat([torch.stack([torch.full_like(along, place), along], 1).roll(axis, 1) for axis, place in sides])
+
+
+def poisson(waves, count, boundary):
+    def exact(x):
+        return torch.sin(waves * x).prod(1)
+
+    def equation(u, x):
+        first = slopes(u, x)
+        return sum(slopes(first[:, i], x)[:, i] for i in range(len(waves))) + waves.square().sum() * exact(x.detach())
+
+    return contest(equation, exact, len(waves), count, boundary)
+
+
+def poisson_1d():
+    return poisson(torch.tensor([2 * math.pi]), 256, torch.tensor([[-1.0], [1.0]]))
+
+
+def poisson_2d():
+    return poisson(torch.tensor([math.pi, math.pi]), 384, edges((0, -1), (0, 1), (1, -1), (1, 1)))
+
+
+def burgers(viscosity=0.2 / math.pi):
+    """uₜ + u·uₓ = ν·uₓₓ from u = −sin πx, for t = (s + 1)/2 up to 1. The solution is Cole and Hopf's integral."""
+
+    def exact(points):
+        nodes, weights = map(torch.tensor, np.polynomial.hermite.hermgauss(100))
+        x, s = points.double().T[..., None]
+        shifted = math.pi * (x - (2 * viscosity * (s + 1)).sqrt() * nodes)
+        density = weights * torch.exp(-shifted.cos() / (2 * math.pi * viscosity))
+        return (-(shifted.sin() * density).sum(1) / density.sum(1)).float()
+
+    def equation(u, points):
+        first = slopes(u, points)
+        return 2 * first[:, 1] + u * first[:, 0] - viscosity * slopes(first[:, 0], points)[:, 0]
+
+    return contest(equation, exact, 2, 512, edges((0, -1), (0, 1), (1, -1)))

@@ -1,0 +1,65 @@
+"""Run by `test_ranks` under torchrun: each rank saves the weights that it ends with."""
+
+import math
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from problems import Wired, flat, mlp, regression, train
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import pontryagin as pt
+
+
+def sharing(optimizer, **options):
+    """Results that must not depend on the number of processes."""
+    torch.manual_seed(0)
+    model = pt.resnet_mlp(4, 1, 5, 5)
+    run = pt.fit(model, regression(65), val=regression(seed=1), optimizer=optimizer, steps=12, **options)
+    return torch.cat([flat(model), torch.tensor(run.history["loss"])])
+
+
+def own_data_and_faults(rank):
+    def forward(self, x):
+        return self.net(x + self.side(x) if rank else x)
+
+    torch.manual_seed(0)
+    model = Wired(forward, side=nn.Linear(4, 4), net=nn.Sequential(mlp(outputs=8), nn.LayerNorm(8), nn.Linear(8, 1)))
+    optimizer, wrapped = pt.FastEMSA(model), DistributedDataParallel(model, find_unused_parameters=True)
+    x, y = regression(40 + 30 * rank, seed=rank)
+    first = train(wrapped, optimizer, x, y, 2)[0]
+    train(wrapped, optimizer, x * (math.nan if rank else 1), y, 1)
+    train(wrapped, optimizer, x[: 1 if rank else None], y[: 1 if rank else None], 1)
+    for _ in range(60):
+        optimizer.zero_grad()
+        with wrapped.no_sync():
+            F.mse_loss(wrapped(x[:20]), y[:20]).backward()
+        (loss := F.mse_loss(wrapped(x[20:]), y[20:])).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+    assert optimizer.skipped_steps == 1
+    assert loss < first / 3
+    return flat(model)
+
+
+def refusal(action):
+    try:
+        action()
+    except ValueError as error:
+        return str(error)
+    return "not refused"
+
+
+if __name__ == "__main__":
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.set_default_dtype(torch.float64)
+    results = {"emsa": sharing("emsa"), "adam": sharing("adam")}
+    rank = dist.get_rank()
+    results["fast-emsa"], results["ddp"] = sharing("fast-emsa"), own_data_and_faults(rank)
+    results["unequal"] = refusal(lambda: train(model := mlp(), pt.EMSA(model), *regression(seed=rank), 1))
+    results["fsdp"] = refusal(lambda: pt.FastEMSA(fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))))
+    torch.save(results, f"{sys.argv[1]}/{rank}.pt")

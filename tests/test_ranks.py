@@ -1,0 +1,66 @@
+"""Several processes, and processes that are killed."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from problems import regression
+from rank_program import sharing
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+FIT = ["fit", "table.txt", "--steps", "30", "--width", "8", "--ensemble", "2"]
+
+
+@pytest.fixture
+def table(tmp_path):
+    np.savetxt(tmp_path / "table.txt", torch.cat(regression(300), 1))
+
+
+def test_two_ranks(tmp_path, float64):
+    subprocess.run([*TORCHRUN, Path(__file__).with_name("rank_program.py"), tmp_path], check=True, timeout=240)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    for name in ("emsa", "adam", "fast-emsa", "ddp"):
+        assert torch.equal(first[name], second[name]), name
+    for name, tolerance in (("emsa", 1e-7), ("adam", 1e-7), ("fast-emsa", 0.02)):
+        torch.testing.assert_close(first[name], sharing(name), rtol=0, atol=tolerance)
+    assert "same model and batches" in first["unequal"]
+    assert "FSDP" in first["fsdp"]
+
+
+def test_the_command_under_torchrun(command, table):
+    done = subprocess.run([*TORCHRUN, "-m", "pontryagin", *FIT, "-o", "run"], capture_output=True, text=True, timeout=240)
+    assert done.stdout.count("Held-out") == 1, done.stderr
+    assert len(command("predict", "run", "table.txt").splitlines()) == 301
+
+
+KILLED_AT_A_SAVE = """
+import itertools, os, signal, sys, torch
+from pontryagin.cli.main import main
+from pontryagin.training import recipe
+torch.set_num_threads(1)
+recipe.CHECKPOINT_SECONDS, saves, fsync = 0, itertools.count(1), os.fsync
+def dying(descriptor):
+    if next(saves) == int(sys.argv[1]):
+        os.ftruncate(descriptor, 10)
+        os.kill(os.getpid(), signal.SIGKILL)
+os.fsync = dying
+main(sys.argv[2:])
+"""
+
+
+def test_resume_after_kill_9_ends_bit_for_bit(command, table):
+    command(*FIT, "-o", "whole")
+    # The kills fall within a candidate's fit, within a member's, and while the finished run is being written.
+    for save in (17, 60, 49):
+        killed = subprocess.run([sys.executable, "-c", KILLED_AT_A_SAVE, str(save), *FIT, "-o", "run", "--resume"])
+        assert killed.returncode == -9
+        assert not Path("run").exists()
+    assert list(Path("run.unfinished/finished").iterdir())
+    assert "--resume" in command(*FIT, "-o", "run", fails=True)
+    assert "other data or options" in command(*FIT, "-o", "run", "--resume", "--seed", 1, fails=True)
+    command(*FIT, "-o", "run", "--resume")
+    assert Path("run/weights.safetensors").read_bytes() == Path("whole/weights.safetensors").read_bytes()
+    assert not Path("run.unfinished").exists()

@@ -1,0 +1,164 @@
+"""Files as people save them."""
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+from pontryagin.data.errors import InputError
+from pontryagin.data.problem import Reading, load_problem, split_rows
+from pontryagin.data.sources import open_source
+from pontryagin.data.table import Spelling
+from pontryagin.data.targets import infer_task
+
+CLEAN = "size,kind,price\n1.5,a,1200.5\n-0.25,b,80\nNA,a,3\n4,c,0.125\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(text, **spelling):
+        (path := tmp_path / "table.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return open_source(path, Spelling(**spelling)).train
+
+    return run
+
+
+def assert_clean(table):
+    assert [name.lower() for name in table.names] == ["size", "kind", "price"]
+    np.testing.assert_array_equal(table.numbers(table.column("size")), [1.5, -0.25, np.nan, 4])
+    np.testing.assert_array_equal(table.numbers(table.column(-1)), [1200.5, 80, 3, 0.125])
+    assert table.texts(table.column("1")).tolist() == ["a", "b", "a", "c"]
+
+
+VARIANTS = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", " | "),
+    "aligned": CLEAN.replace(",", "    "),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "aligned decimal commas": CLEAN.replace(",", "  ").replace(".", ","),
+    "windows": "\ufeffsep=,\r\n" + CLEAN.replace("\n", "\r\n"),
+    "title": "Prices, by size\n\nsource: a shop\n" + CLEAN,
+    "padded title": "Prices,,\n,,\n" + CLEAN,
+    "comment header": "# " + CLEAN,
+    "empty rows and columns": CLEAN.replace("\n", ",,\n\n,,,,\n"),
+    "upper-case header": CLEAN.replace("size,kind,price", "SIZE, Kind ,PRICE"),
+    "units": CLEAN.replace("price\n", "price\nm,,EUR\n"),
+    "thousands and currency": CLEAN.replace("1200.5", '"$1,200.50"').replace("-0.25", "−.25"),
+    "markers": CLEAN.replace("NA", "***"),
+    "footer": CLEAN + "Total,,1283.6\nExported today\n",
+    "repeated header": CLEAN.replace("NA", "size,kind,price\nNA"),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_untidy_text_reads_as_the_clean_file(variant, read):
+    assert_clean(read(VARIANTS[variant]))
+
+
+def test_other_formats(tmp_path, read):
+    read(CLEAN)
+    frame = pd.read_csv(tmp_path / "table.csv")
+    frame.to_parquet(tmp_path / "t.parquet")
+    np.savez(tmp_path / "t.npz", size=frame["size"], kind=np.array(frame["kind"], str), price=frame["price"])
+    book = openpyxl.Workbook()
+    sheet = book.create_sheet("data")
+    for row in [["Prices"], [], list(frame), *frame.astype(object).where(frame.notna(), None).values.tolist()]:
+        sheet.append([None, *row])
+    book.save(tmp_path / "t.XLSX")
+    for name in ("t.parquet", "t.npz", "t.XLSX"):
+        assert_clean(open_source(tmp_path / name, Spelling()).train)
+
+
+def test_headers_that_are_numbers_or_absent(read):
+    assert read("name,2001,2002,2003\na,1.5,2,7\nb,3,1,2\nc,5,5,1\n").names == ["name", "2001", "2002", "2003"]
+    assert len(read("T,2,8,3\nI,5,12,3\nD,4,11,6\n")) == 3
+    assert len(read("1 2 3\n4 5 6\n7 8 9\n")) == 3
+    assert len(read("10,20\n1,2\n3,4\n", header=True)) == 2
+
+
+def test_a_missing_marker_matches_however_it_is_written(read):
+    values = read("a;b\n-200,0;1\n-200;2\n3,5;3\n", missing=("-200",)).numbers("a")
+    np.testing.assert_array_equal(values, [np.nan, np.nan, 3.5])
+
+
+@pytest.mark.parametrize(
+    "dates", ["2024-02-01 2024-02-13", "01/02/2024 13/02/2024", "2/1/24 2/13/24", "1-Feb-2024 13-FEB-2024", "1.2.2024 13.2.2024"]
+)
+def test_dates(dates, read):
+    table = read("day;n\n" + "".join(f"{date};1\n" for date in dates.split()))
+    assert table.kind("day") == "date"
+    assert table.days("day")[0].tolist() == [19754, 19766]
+
+
+def test_ambiguity_is_named_and_an_option_settles_it(read):
+    dates, numbers = "day,n\n01/02/2024,1\n03/02/2024,2\n", "a;b\n1,200;1\n3,400;2\n"
+    with pytest.raises(InputError, match=r"01/02/2024.*--dates"):
+        read(dates).days("day")
+    assert read(dates, dates="day-first").days("day")[0].tolist() == [19754, 19756]
+    with pytest.raises(InputError, match=r"1,200.*--decimal"):
+        read(numbers).numbers("a")
+    assert read(numbers, decimal="point").numbers("a").tolist() == [1200, 3400]
+    assert read(numbers.replace(";2", ";2,5")).numbers("a").tolist() == [1.2, 3.4]
+    assert read("a;b\n1.200;1\n3.400;2,5\n").numbers("a").tolist() == [1200, 3400]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no rows"),
+        ("a,b\n", "no rows"),
+        ("a,b\n,\n\n", "no rows"),
+        (CLEAN.encode("utf-16"), "UTF-8"),
+        (CLEAN + "1,a,2,3\n5,b,1\n", "row 5"),
+        (CLEAN + "1,a,2\n" * 400 + "1,a,2,3\n", "uneven row"),
+        ("a b c\n1 2 3\n4 6\n7 8 9\n1 1 1\n", "row 2"),
+        ("a b c\n" + "1 2 3\n" * 400 + "4 6\n7 8 9\n", "row 401"),
+        ("a,b\n" + "".join(f"{n}.5,1\n" for n in range(20)) + "12kg,1\n", "'12kg' in data row 21"),
+        (",".join(["1"] * 10_001), "limit"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_tables(text, message, read):
+    with pytest.raises(InputError, match=message):
+        read(text).numbers("a")
+
+
+def test_nothing_is_unpickled(tmp_path):
+    np.savez(tmp_path / "t.npz", x=np.array([{}], dtype=object))
+    with pytest.raises(InputError, match="Python objects"):
+        open_source(tmp_path / "t.npz", Spelling())
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "task"),
+    [
+        ("y", [0, 1, 2], "classification"),
+        ("y", range(10), "classification"),
+        ("y", [2, 4], "classification"),
+        ("class", [10, 20, 50], "classification"),
+        ("quality", range(3, 9), "regression"),
+        ("y", [0.5, 1, 2], "regression"),
+        ("visits", [0] * 30 + [1] * 20 + [2] * 9 + [3, 3, 4, 5, 6], "regression"),
+    ],
+)
+def test_the_task_is_inferred(name, values, task):
+    assert infer_task(open_source({name: list(values) * 5}, Spelling()).train, name) == task
+
+
+def test_held_out_rows_take_no_part_in_preprocessing():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(100, 2)), columns=["a", "y"])
+    before = load_problem(frame, Reading(), seed=3)
+    frame.iloc[split_rows(100, 15, seed=3)[1]] += 100
+    after = load_problem(frame, Reading(), seed=3)
+    assert after.encoding == before.encoding
+    assert after.test.x.min() > 50
+
+
+def test_a_split_keeps_every_class_for_training():
+    classes = np.array([0] * 60 + [1] * 38 + [2, 3])
+    for seed in range(10):
+        train, held_out = split_rows(100, 20, seed, classes)
+        assert sorted([*train, *held_out]) == list(range(100))
+        assert set(classes[train]) == {0, 1, 2, 3}
+        assert 11 <= (classes[held_out] == 0).sum() <= 13
