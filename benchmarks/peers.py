@@ -55,7 +55,9 @@ def tune_peers(name):
         needed = [contest.steps_to(target, peer, lr, seed, guess, most) for seed in SEEDS]
         found |= {"lr": lr, "most": most, "needed": needed}
     write_json({"target": target, "peers": peers}, path_of(name))
-    print(f"{name}: target {target:.3g};", {peer: f"{median(f['needed']):.0f}" for peer, f in peers.items()}, flush=True)
+    print(
+        f"{name}: target {target:.3g};", {peer: f"{median(f['needed']):.0f}" for peer, f in peers.items()}, flush=True
+    )
 
 
 def load_peers(name):

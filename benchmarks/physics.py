@@ -29,10 +29,24 @@ class Residuals(nn.Module):
 
 
 def contest(equation, exact, dimensions, count, boundary):
-    inside, *scored = (2 * torch.quasirandom.SobolEngine(dimensions, True, s).draw(n) - 1 for s, n in enumerate((count, 1024, 1024)))
-    val, test = (lambda model, x=x, u=exact(x): ((model.solution(x)[:, 0] - u).norm() / u.norm()).item() for x in scored)  # noqa: B008
+    inside, *scored = (
+        2 * torch.quasirandom.SobolEngine(dimensions, True, s).draw(n) - 1 for s, n in enumerate((count, 1024, 1024))
+    )
+
+    def error_at(x):
+        truth = exact(x)
+        return lambda model: ((model.solution(x)[:, 0] - truth).norm() / truth.norm()).item()
+
+    val, test = map(error_at, scored)
     values = exact(boundary)
-    return Contest(lambda: Residuals(equation, boundary, values), (inside, inside), lambda loss, _: loss, val, test, batch_size=count)
+    return Contest(
+        lambda: Residuals(equation, boundary, values),
+        (inside, inside),
+        lambda loss, _: loss,
+        val,
+        test,
+        batch_size=count,
+    )
 
 
 def edges(*sides):

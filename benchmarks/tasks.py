@@ -69,12 +69,16 @@ def robot_arm():
     """Where the tip of a planar arm with three joints is."""
     x = np.random.default_rng(1).uniform([0.3] * 3 + [-2] * 3, [1] * 3 + [2] * 3, (12_000, 6))
     tip = (x[:, :3] * np.exp(1j * x[:, 3:].cumsum(1))).sum(1)
-    return regression(x, np.c_[tip.real, tip.imag], model=lambda i, o: Architecture("mlp", 64, 4, "gelu").build((i,), o))
+    return regression(
+        x, np.c_[tip.real, tip.imag], model=lambda i, o: Architecture("mlp", 64, 4, "gelu").build((i,), o)
+    )
 
 
 def option_price():
     """Black and Scholes's price of a call, from moneyness, time, rate and volatility."""
-    spot, time, rate, sigma = (x := np.random.default_rng(2).uniform([0.5, 0.1, 0, 0.1], [1.5, 2, 0.1, 0.6], (12_000, 4))).T
+    spot, time, rate, sigma = (
+        x := np.random.default_rng(2).uniform([0.5, 0.1, 0, 0.1], [1.5, 2, 0.1, 0.6], (12_000, 4))
+    ).T
     upper = (np.log(spot) + (rate + sigma**2 / 2) * time) / (sigma * np.sqrt(time))
     first, second = torch.special.ndtr(torch.tensor(np.stack([upper, upper - sigma * np.sqrt(time)]))).numpy()
     price = spot * first - np.exp(-rate * time) * second

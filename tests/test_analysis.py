@@ -55,7 +55,9 @@ def test_curvature_against_a_dense_hessian(width):
 
 
 @pytest.mark.parametrize("size", [2, 1_000_000])
-@pytest.mark.parametrize(("ends", "verdict"), [((1, 3), "minimum"), ((-1, 3), "saddle"), ((-3, -1), "maximum"), ((0, 0), "flat")])
+@pytest.mark.parametrize(
+    ("ends", "verdict"), [((1, 3), "minimum"), ((-1, 3), "saddle"), ((-3, -1), "maximum"), ((0, 0), "flat")]
+)
 def test_each_verdict(ends, verdict, size):
     bends = torch.cat([torch.tensor(ends), torch.full((size - 2,), sum(ends) / 2)])
     model = Wired(lambda self, _: (bends * self.w**2).sum() / 2, w=nn.Parameter(torch.zeros(size)))
@@ -116,7 +118,9 @@ def test_stage_health_against_the_trajectory():
 
 
 def test_the_model_is_left_as_it_was():
-    blocks = [pt.Residual(nn.Sequential(nn.BatchNorm1d(4), nn.ReLU(True), nn.Dropout(), nn.Linear(4, 4))) for _ in range(2)]
+    blocks = [
+        pt.Residual(nn.Sequential(nn.BatchNorm1d(4), nn.ReLU(True), nn.Dropout(), nn.Linear(4, 4))) for _ in range(2)
+    ]
     model, data = nn.Sequential(*blocks, nn.Linear(4, 1)), regression()
     before, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     for instrument in (pt.inspect, pt.analysis.check_gradients, pt.analysis.curvature):

@@ -28,7 +28,9 @@ def factors(g, a, epsilon, root):
 
 
 @pytest.mark.parametrize("epsilon", [1.0, 1e-3])
-@pytest.mark.parametrize(("outputs", "inputs"), [((1, 3), (1, 5)), ((2, 2), (3, 2)), ((4, 1), (1, 3)), ((1, 2), (5, 1))])
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [((1, 3), (1, 5)), ((2, 2), (3, 2)), ((4, 1), (1, 3)), ((1, 2), (5, 1))]
+)
 def test_direction_solves_the_penalised_problem(outputs, inputs, epsilon):
     g_blocks, a_blocks = random_blocks(*outputs), random_blocks(*inputs)
     g, a = torch.block_diag(*g_blocks), torch.block_diag(*a_blocks)
@@ -40,7 +42,9 @@ def test_direction_solves_the_penalised_problem(outputs, inputs, epsilon):
         terms = (epsilon * d @ a @ d.T, epsilon * d.T @ g @ d @ s, d.T @ g @ d @ a, epsilon**2 * d @ s @ d.T)
         return sum(term.trace() for term in terms) / 2
 
-    exact = torch.linalg.solve(torch.autograd.functional.hessian(penalties, torch.zeros(slope.numel())), slope.flatten())
+    exact = torch.linalg.solve(
+        torch.autograd.functional.hessian(penalties, torch.zeros(slope.numel())), slope.flatten()
+    )
     direction, square = maximise(slope[None], left, right, spectral=False)
     torch.testing.assert_close(F.normalize(direction.flatten(), dim=0), F.normalize(exact, dim=0))
     torch.testing.assert_close(square.squeeze(), (direction[0] @ (a + epsilon * s) @ direction[0].T).trace())
@@ -76,7 +80,10 @@ LAYERS = [
     (lambda: nn.Conv2d(4, 6, (2, 3), stride=(2, 1), padding=(0, 1), groups=2), (2, 4, 7, 6)),
     (lambda: nn.Conv2d(4, 8, 3, groups=4, padding="valid"), (2, 4, 6, 6)),
     (lambda: nn.Conv2d(3, 2, (2, 3), padding="same", dilation=(1, 2)), (2, 3, 6, 7)),
-    (lambda: nn.Conv2d(3, 2, 3, padding=1, padding_mode="circular").to(memory_format=torch.channels_last), (2, 3, 5, 5)),
+    (
+        lambda: nn.Conv2d(3, 2, 3, padding=1, padding_mode="circular").to(memory_format=torch.channels_last),
+        (2, 3, 5, 5),
+    ),
     (lambda: nn.Conv3d(2, 3, (2, 3, 1), stride=(1, 2, 1), padding=1, padding_mode="replicate"), (2, 2, 3, 5, 4)),
 ]
 
@@ -147,6 +154,6 @@ def test_stacked_layers_move_as_they_would_alone():
             optimizer.zero_grad()
             F.mse_loss(model(x), x[:, :1].sin()).backward()
             optimizer.step()
-        assert len(optimizer._stacks) == (6 if separate else 3)
+        assert len(optimizer._arrangement.stacks) == (6 if separate else 3)
         ends.append(flat(model))
     torch.testing.assert_close(*ends)

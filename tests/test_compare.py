@@ -13,7 +13,9 @@ from pontryagin.training.tuning import tune_rate
 
 @pytest.mark.parametrize("best", [1e-4, 0.01, 2.0])
 def test_the_search_ends_inside_its_grid_near_the_best_rate(best):
-    tuning = tune_rate(lambda rate: math.nan if rate > 5 * best else math.log(rate / best) ** 2, 0.01, trials=3, most=12)
+    tuning = tune_rate(
+        lambda rate: math.nan if rate > 5 * best else math.log(rate / best) ** 2, 0.01, trials=3, most=12
+    )
     assert not tuning.at_edge
     assert best / 2 < tuning.best < 2 * best
 

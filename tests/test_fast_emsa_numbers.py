@@ -172,8 +172,8 @@ def poisson(model, optimizer, steps, boundary_first=False):
 
 def test_a_derivative_loss_trains_beyond_adam():
     ours = poisson(model := mlp(1), pt.FastEMSA(model), 300)
-    assert ours < 0.01
-    assert ours < poisson(model := mlp(1), torch.optim.Adam(model.parameters(), 0.003), 300)
+    adams = poisson(model := mlp(1), torch.optim.Adam(model.parameters(), 0.003), 300)
+    assert ours < min(0.01, adams)
 
 
 def test_the_order_of_interior_and_boundary_calls_does_not_matter(float64):
@@ -213,7 +213,9 @@ def test_weight_decay_spares_biases_and_normalisation():
     assert model[1].weight.norm() < before["1.weight"].norm()
 
 
-@pytest.mark.parametrize("options", [{"lr": -1}, {"lr": math.nan}, {"momentum": 1}, {"norm": "l1"}, {"weight_decay": -1}])
+@pytest.mark.parametrize(
+    "options", [{"lr": -1}, {"lr": math.nan}, {"momentum": 1}, {"norm": "l1"}, {"weight_decay": -1}]
+)
 def test_bad_settings_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         pt.FastEMSA(mlp(), **options)

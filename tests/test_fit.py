@@ -115,7 +115,9 @@ def test_ctrl_c_keeps_the_best_weights():
 def test_a_checkpoint_carries_on_bit_for_bit(method, tmp_path):
     def fit(loss, **options):
         model = nn.Sequential(mlp(outputs=8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 1))
-        return model, pt.fit(model, regression(), loss, val=regression(seed=1), optimizer=method, batch_size=50, **options)
+        return model, pt.fit(
+            model, regression(), loss, val=regression(seed=1), optimizer=method, batch_size=50, **options
+        )
 
     whole, unbroken = fit("mse", steps=12)
     fit(interrupt_at(9), steps=12, checkpoint=tmp_path / "c", checkpoint_seconds=0)

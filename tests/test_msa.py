@@ -33,6 +33,7 @@ def test_costates_against_autograd_and_finite_differences():
     sweep = pt.trajectory(model, x, y, "mse")
     assert (len(sweep.states), len(sweep.costates), len(sweep.hamiltonians)) == (6, 6, 5)
     for n, (state, costate) in enumerate(zip(sweep.states, sweep.costates, strict=True)):
+
         def rest(state, n=n):
             return F.mse_loss(model[n:](state), y)
 
@@ -207,7 +208,7 @@ def test_the_loss_falls_by_the_gain_less_a_constant_times_the_errors():
         fall, seen = before - F.mse_loss(model(x), y).item(), optimizer.diagnostics
         errors.append(seen["state_error"] + seen["costate_error"])
         constants.append((seen["gain"] - fall) / errors[-1])
-        assert 0 < fall
+        assert fall > 0
     assert errors[-1] < 1e-5 * errors[0]
     assert max(map(abs, constants)) < 1.5 * abs(constants[0]) < 30
 

@@ -10,8 +10,15 @@ import torch
 from problems import regression
 from rank_program import sharing
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-FIT = ["fit", "table.txt", "--steps", "30", "--width", "8", "--ensemble", "2"]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
+FIT = ["fit", "table.txt", "--steps", "30", "--width", "8", "--ensemble", "2", "--weight-decay", "0.1"]
 
 
 @pytest.fixture
@@ -31,7 +38,9 @@ def test_two_ranks(tmp_path, float64):
 
 
 def test_the_command_under_torchrun(command, table):
-    done = subprocess.run([*TORCHRUN, "-m", "pontryagin", *FIT, "-o", "run"], capture_output=True, text=True, timeout=240)
+    done = subprocess.run(
+        [*TORCHRUN, "-m", "pontryagin", *FIT, "-o", "run"], capture_output=True, text=True, timeout=240
+    )
     assert done.stdout.count("Held-out") == 1, done.stderr
     assert len(command("predict", "run", "table.txt").splitlines()) == 301
 

@@ -83,7 +83,14 @@ def test_a_missing_marker_matches_however_it_is_written(read):
 
 
 @pytest.mark.parametrize(
-    "dates", ["2024-02-01 2024-02-13", "01/02/2024 13/02/2024", "2/1/24 2/13/24", "1-Feb-2024 13-FEB-2024", "1.2.2024 13.2.2024"]
+    "dates",
+    [
+        "2024-02-01 2024-02-13",
+        "01/02/2024 13/02/2024",
+        "2/1/24 2/13/24",
+        "1-Feb-2024 13-FEB-2024",
+        "1.2.2024 13.2.2024",
+    ],
 )
 def test_dates(dates, read):
     table = read("day;n\n" + "".join(f"{date};1\n" for date in dates.split()))

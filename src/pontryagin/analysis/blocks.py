@@ -80,9 +80,11 @@ def find_blocks(model: nn.Module, x: Tensor, blocks: Stages = None) -> list[Bloc
         return list(kept.values())
 
     def within(parent: nn.Module) -> list[nn.Module]:
-        found = []
+        found, kinds = [], {type(child) for child in parent.children() if child in kept} - {nn.Sequential}
         for child in parent.children():
-            inner = within(child)
+            # A block that changes shape, as at the start of a ResNet's stage, holds no blocks either.
+            odd_one_out = child not in kept and type(child) in kinds
+            inner = [] if odd_one_out else within(child)
             chain = len(inner) > 1 and len(set(map(type, inner))) == 1 and sums[inner[-1]] == sums.get(child)
             found += [child] if child in kept and (isinstance(child, Residual) or not chain) else inner
         return found

@@ -39,12 +39,17 @@ class Examination:
 
     def faults(self) -> list[str]:
         if self.broken or self.gradients is None:
-            return [f"Weights are NaN or infinite in {_listed(self.broken)}." if self.broken else "The loss is not finite."]
+            return [
+                f"Weights are NaN or infinite in {_listed(self.broken)}." if self.broken else "The loss is not finite."
+            ]
         found = self._costate_faults()
         if not self.gradients.ok:
             last = self.gradients.failed[-1]
             found.append(f"Back-propagation is wrong from {last} downward, by {self.gradients.errors[last]:.1%} there.")
-        for kind, remedy in (("dead", "Lower the rate, or use GELU"), ("saturated", "Standardise inputs, or start smaller")):
+        for kind, remedy in (
+            ("dead", "Lower the rate, or use GELU"),
+            ("saturated", "Standardise inputs, or start smaller"),
+        ):
             if names := [stage.name for stage in self.stages if getattr(stage, kind) > _MOST_UNITS]:
                 found.append(f"Most units are {kind} in {_listed(names, 'layer')}. {remedy}.")
         if self.curvature and self.curvature.verdict in ("saddle", "maximum", "flat"):

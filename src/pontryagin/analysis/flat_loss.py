@@ -22,7 +22,9 @@ class FlatLoss:
             raise ValueError("The model has no parameter that requires a gradient.")
         self.shapes = {name: parameter.shape for name, parameter in trained.items()}
         self.weights = torch.cat([_double(parameter).flatten() for parameter in trained.values()])
-        self._fixed = {k: _double(t) for k, t in (*model.named_parameters(), *model.named_buffers()) if k not in trained}
+        self._fixed = {
+            k: _double(t) for k, t in (*model.named_parameters(), *model.named_buffers()) if k not in trained
+        }
         self._model, self._x, self._y, self._loss = model, _double(x), _double(y), resolve_loss(loss)
         self._random = RandomState(device_of(model))
 

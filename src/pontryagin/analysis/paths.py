@@ -18,7 +18,7 @@ from pontryagin.control.stages import Stages
 
 @dataclass
 class PathGradients:
-    """Indexed by length, the number of branches a path takes: how many paths there are, and their mean gradient norm."""
+    """Indexed by length, the number of branches taken: how many paths there are, and their mean gradient norm."""
 
     counts: list[int]
     mean_norms: list[float]
@@ -26,7 +26,10 @@ class PathGradients:
     @property
     def shares(self) -> list[float]:
         """Each length's share of the summed gradient norms of all paths."""
-        logs = [math.log(count) + math.log(norm) if norm else -math.inf for count, norm in zip(self.counts, self.mean_norms, strict=True)]
+        logs = [
+            math.log(count) + math.log(norm) if norm else -math.inf
+            for count, norm in zip(self.counts, self.mean_norms, strict=True)
+        ]
         return torch.tensor(logs, dtype=torch.float64).softmax(0).nan_to_num(0).tolist()
 
 
@@ -65,7 +68,9 @@ def path_gradients(
 
     counts = [math.comb(len(found), length) for length in range(len(found) + 1)]
     paths = [
-        itertools.combinations(found, length) if count <= samples else [draw.sample(found, length) for _ in range(samples)]
+        itertools.combinations(found, length)
+        if count <= samples
+        else [draw.sample(found, length) for _ in range(samples)]
         for length, count in enumerate(counts)
     ]
     return PathGradients(counts, [fmean(map(norm, same_length)) for same_length in paths])

@@ -38,7 +38,9 @@ def gradient_correlation(
     Shallower depths are the same model with its later blocks removed.
     """
     if start.shape != end.shape or not start.is_floating_point() or points < 4:
-        raise ValueError("start and end must be two floating-point samples of one shape, with at least 4 points between.")
+        raise ValueError(
+            "start and end must be two floating-point samples of one shape, with at least 4 points between."
+        )
     places = torch.linspace(0, 1, points, dtype=start.dtype, device=start.device).requires_grad_()
     with evaluating(model), torch.enable_grad():
         line = start.detach() + places.view(-1, *[1] * start.ndim) * (end - start).detach()

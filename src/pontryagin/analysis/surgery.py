@@ -61,13 +61,15 @@ def lesion(
 
     with evaluating(model):
         intact, single = without([]), {block: without([block]) for block in found}
-        limit, spare = intact + allowance * abs(intact), []
+        limit, spare = intact + allowance * abs(intact), list[Block]()
         for block in sorted(found, key=single.__getitem__):
             if single[block] <= limit and without([*spare, block]) <= limit:
                 spare.append(block)
         counts = spread_counts(len(found)) if samples else []
         by_count = {count: fmean(without(draw.sample(found, count)) for _ in range(samples)) for count in counts}
-    return Lesion(intact, {b.name: value for b, value in single.items()}, by_count, [b.name for b in found if b in spare])
+    return Lesion(
+        intact, {b.name: value for b, value in single.items()}, by_count, [b.name for b in found if b in spare]
+    )
 
 
 @torch.no_grad()
@@ -88,5 +90,7 @@ def reorder(
     with evaluating(model):
         swapped = {(a.name, b.name): after([(a, b)]) for a, b in itertools.pairwise(found) if a.shape == b.shape}
         counts = spread_counts(len(found) // 2) if pairs and samples else []
-        by_count = {count: fmean(after(draw.sample(pairs, min(count, len(pairs)))) for _ in range(samples)) for count in counts}
+        by_count = {
+            count: fmean(after(draw.sample(pairs, min(count, len(pairs)))) for _ in range(samples)) for count in counts
+        }
         return Reorder(after([]), swapped, by_count)

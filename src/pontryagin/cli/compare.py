@@ -18,7 +18,9 @@ from pontryagin.training.run_folder import write_json
 def compare(
     data: options.Data,
     output: Annotated[Path | None, Option("--output", "-o", help="A folder for comparison.json and .png.")] = None,
-    method: Annotated[list[str] | None, Option(help="Repeat for each; fast-emsa, adamw and nesterov by default.")] = None,
+    method: Annotated[
+        list[str] | None, Option(help="Repeat for each; fast-emsa, adamw and nesterov by default.")
+    ] = None,
     trials: Annotated[int, Option(min=1, help="Runs that each method gets to choose its learning rate.")] = 5,
     seeds: Annotated[int, Option(min=1, help="Runs at that rate.")] = 3,
     target: options.Targets = None,

@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import Option, echo
 
 from pontryagin.cli import options
-from pontryagin.report.text import aligned, printable
 from pontryagin.data.problem import Problem
+from pontryagin.report.text import aligned, printable
 from pontryagin.training.job import fit_to_folder
 from pontryagin.training.recipe import Recipe
 from pontryagin.training.run_folder import finite_json
@@ -68,7 +68,7 @@ def fit(
     if as_json:
         echo(json.dumps(finite_json({"run": str(output), **summary}), indent=1))
         return
-    echo(f"Network: {summary['chosen']}; {summary['members']} × {summary['steps']:,} steps of {summary['recipe']['method']}.")
+    echo(f"Trained by {summary['recipe']['method']}: {summary['members']} × {summary['chosen']}.")
     for score in summary["scores"]:
         echo(printable(f"Held-out {Score(**score)}"))
     echo(f"Wrote {output} in {summary['seconds']:.0f} s.")

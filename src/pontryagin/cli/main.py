@@ -10,8 +10,8 @@ import typer
 from pontryagin.cli.compare import compare
 from pontryagin.cli.fit import fit
 from pontryagin.cli.inspect import inspect
-from pontryagin.cli.reproduce import reproduce
 from pontryagin.cli.predict import predict
+from pontryagin.cli.reproduce import reproduce
 from pontryagin.report.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -26,7 +26,9 @@ def _show_version(asked: bool) -> None:
 
 
 @app.callback()
-def _root(_: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False) -> None:
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
     """Train neural networks as optimal control problems."""
 
 
@@ -36,7 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (ValueError, FloatingPointError) as error:
         message = str(error)
     except OSError as error:
-        message = f"{error.filename}: {error.strerror}. Check the path and its permissions." if error.filename else str(error)
+        message = (
+            f"{error.filename}: {error.strerror}. Check the path and its permissions." if error.filename else str(error)
+        )
     else:
         return
     typer.echo(printable(f"error: {message}"), err=True)

@@ -16,13 +16,20 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON, and noth
 
 Targets = Annotated[
     list[str] | None,
-    Option("--target", "-t", help="A column to predict, by name or number from 0; repeat for several. The last by default.", rich_help_panel=_DATA),
+    Option(
+        "--target",
+        "-t",
+        help="A column to predict, by name or number from 0; repeat for several. The last by default.",
+        rich_help_panel=_DATA,
+    ),
 ]
 Drop = Annotated[list[str] | None, Option(help="A column to leave out; repeat for several.", rich_help_panel=_DATA)]
 Task = Annotated[
     Literal["regression", "classification"] | None, Option(help="Inferred by default.", rich_help_panel=_DATA)
 ]
-Test = Annotated[Path | None, Option(help="Data to score on. By default 15% of the rows are held out.", rich_help_panel=_DATA)]
+Test = Annotated[
+    Path | None, Option(help="Data to score on. By default 15% of the rows are held out.", rich_help_panel=_DATA)
+]
 Missing = Annotated[list[str] | None, Option(help="A value that means missing, such as -200.", rich_help_panel=_DATA)]
 Decimal = Annotated[
     Literal["point", "comma"] | None, Option(help="The decimal mark, if the file cannot tell.", rich_help_panel=_DATA)
@@ -35,14 +42,17 @@ Header = Annotated[
 ]
 
 Network = Annotated[
-    Literal["mlp", "resnet", "conv"] | None, Option(help="Chosen on validation rows by default.", rich_help_panel=_TRAINING)
+    Literal["mlp", "resnet", "conv"] | None,
+    Option(help="Chosen on validation rows by default.", rich_help_panel=_TRAINING),
 ]
 Width = Annotated[int | None, Option(min=1, help="Units or channels in each hidden layer.", rich_help_panel=_TRAINING)]
 Depth = Annotated[int | None, Option(min=0, help="Hidden layers or residual blocks.", rich_help_panel=_TRAINING)]
 Activation = Annotated[Literal["tanh", "relu", "gelu", "silu"] | None, Option(rich_help_panel=_TRAINING)]
 Steps = Annotated[int | None, Option(min=1, help="Steps for each network.", rich_help_panel=_TRAINING)]
 BatchSize = Annotated[int | None, Option(min=1, rich_help_panel=_TRAINING)]
-Seed = Annotated[int, Option(min=0, max=2**31, help="Decides the split, the start and the batches.", rich_help_panel=_TRAINING)]
+Seed = Annotated[
+    int, Option(min=0, max=2**31, help="Decides the split, the start and the batches.", rich_help_panel=_TRAINING)
+]
 Device = Annotated[str, Option(help="A PyTorch device, such as cpu or cuda.", rich_help_panel=_TRAINING)]
 Method = Annotated[
     str, Option(help="fast-emsa, emsa, msa, gradient-msa, or a peer such as adamw.", rich_help_panel=_TRAINING)
@@ -52,5 +62,7 @@ WeightDecay = Annotated[float | None, Option(min=0, rich_help_panel=_TRAINING)]
 Members = Annotated[int | None, Option(min=1, max=100, help="Networks to average.", rich_help_panel=_TRAINING)]
 
 
-def reading(target: Targets, drop: Drop, task: Task, missing: Missing, decimal: Decimal, dates: Dates, header: Header) -> Reading:
+def reading(
+    target: Targets, drop: Drop, task: Task, missing: Missing, decimal: Decimal, dates: Dates, header: Header
+) -> Reading:
     return Reading(tuple(target or ()), tuple(drop or ()), task, Spelling(tuple(missing or ()), decimal, dates, header))

@@ -12,7 +12,9 @@ from pontryagin.studies.outcome import Settings
 
 def reproduce(
     name: Annotated[str | None, Argument(help="A study. With none, they are listed.")] = None,
-    output: Annotated[Path, Option("--output", "-o", help="The folder for NAME.png and NAME.json.")] = Path("runs/studies"),
+    output: Annotated[Path, Option("--output", "-o", help="The folder for NAME.png and NAME.json.")] = Path(
+        "runs/studies"
+    ),
     data: Annotated[Path | None, Option(help="A folder of idx files; downloaded by default.")] = None,
     quick: Annotated[bool, Option("--quick", help="Run in seconds, too briefly to judge the claim.")] = False,
     steps: Annotated[int | None, Option(min=1, help="Iterations, in place of the study's own.")] = None,

@@ -53,7 +53,10 @@ class SweptStage:
             return id(self)
         plain = (bool, int, float, str, tuple, type(None))
         settings = [
-            (type(part), *((k, repr(v) if isinstance(v, plain) else id(v)) for k, v in vars(part).items() if k[0] != "_"))
+            (
+                type(part),
+                *((k, repr(v) if isinstance(v, plain) else id(v)) for k, v in vars(part).items() if k[0] != "_"),
+            )
             for part in parts
         ]
         tensors = [*self.module.parameters(), *self.module.buffers(), *(call.state for call in self.calls)]
@@ -92,7 +95,11 @@ class Hamiltonians:
         self._narrow = len(stages) > 1 and all(c.state.ndim == 2 and c.state.shape[1] <= _NARROW for c in first.calls)
 
         def stacked(tensors: list[Tensor]) -> Tensor:
-            return torch.stack([t.mT for t in tensors]).mT if self._narrow and tensors[0].ndim == 2 else torch.stack(tensors)
+            return (
+                torch.stack([t.mT for t in tensors]).mT
+                if self._narrow and tensors[0].ndim == 2
+                else torch.stack(tensors)
+            )
 
         self._states = [stacked([call.state for call in same]) for same in calls]
         factor = -self._samples * gradient_scale / unit
@@ -106,7 +113,9 @@ class Hamiltonians:
     def unflatten(self, theta: Tensor) -> dict[str, Tensor]:
         """Flat parameters, (stages, size), by name as (stages, *shape)."""
         parts = theta.split([shape.numel() for shape in self._shapes.values()], 1)
-        return {k: part.reshape(len(theta), *shape) for (k, shape), part in zip(self._shapes.items(), parts, strict=True)}
+        return {
+            k: part.reshape(len(theta), *shape) for (k, shape), part in zip(self._shapes.items(), parts, strict=True)
+        }
 
     def spread(self, values: list[list[float]]) -> Tensor:
         """One value for each parameter of each stage, repeated to (stages, size)."""
@@ -125,7 +134,10 @@ class Hamiltonians:
             penalty_slope = torch.autograd.grad(penalty.sum(), theta)[0] if penalty.requires_grad else 0
         self._outputs, self._start_penalty = [output.detach() for output in outputs], penalty.detach()
         tolerance = torch.finfo(recorded[0].dtype).eps ** 0.5
-        errors = [(ours - theirs).norm() - tolerance * theirs.norm() for ours, theirs in zip(self._outputs, recorded, strict=True)]
+        errors = [
+            (ours - theirs).norm() - tolerance * theirs.norm()
+            for ours, theirs in zip(self._outputs, recorded, strict=True)
+        ]
         self.reproduces_sweep = not (torch.stack(errors) > 0).any()
 
         # What the user added to the loss is in `.grad` but not in H. It enters as a linear term; since no feasibility
@@ -179,7 +191,9 @@ class Hamiltonians:
             states, outputs = self._replay(theta)
             if not (errors and (movable := [state for state in states if state.requires_grad])):
                 return outputs, []
-            back = torch.autograd.grad(outputs, movable, self._costates, create_graph=differentiable, materialize_grads=True)
+            back = torch.autograd.grad(
+                outputs, movable, self._costates, create_graph=differentiable, materialize_grads=True
+            )
         return outputs, list(back)
 
     def _differences(self, outputs: list[Tensor], back: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -214,5 +228,7 @@ class Hamiltonians:
         pulls = [move.mul_(-self.rho).add_(costate) for move, costate in zip(moves, self._costates, strict=True)]
         pulls += [*(change.mul_(-self.rho) for change in changes), torch.full_like(value, self._samples)]
         ends = [(end, pull) for end, pull in zip([*outputs, *back, value], pulls, strict=True) if end.requires_grad]
-        (slope,) = torch.autograd.grad([end for end, _ in ends], theta, [pull for _, pull in ends], materialize_grads=True)
+        (slope,) = torch.autograd.grad(
+            [end for end, _ in ends], theta, [pull for _, pull in ends], materialize_grads=True
+        )
         return value.detach(), slope / self._samples

@@ -45,7 +45,9 @@ class AffineLayer:
         x = self._batched(x)
         if any(padding := _padding(module)):
             x = F.pad(x, padding, "constant" if module.padding_mode == "zeros" else module.padding_mode)
-        for axis, (size, stride, gap) in enumerate(zip(module.kernel_size, module.stride, module.dilation, strict=True)):
+        for axis, (size, stride, gap) in enumerate(
+            zip(module.kernel_size, module.stride, module.dilation, strict=True)
+        ):
             x = x.unfold(axis + 2, gap * (size - 1) + 1, stride)[..., ::gap]
         return self._pick(x.movedim(1, dimensions + 1), dimensions + 1, index)
 

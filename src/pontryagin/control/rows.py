@@ -19,7 +19,7 @@ def choose_rows(first: int, count: int, salt: int) -> tuple[Tensor, Tensor | Non
     with torch.inference_mode(False):
         numbers = torch.arange(first, first + count, device="cpu")
         keys = (numbers * 2654435761 + salt * 1779033703 % 2**32) & 0xFFFFFFFF
-        return (keys, None) if count <= MAX_ROWS else tuple(keys.topk(MAX_ROWS, largest=False, sorted=False))
+        return (keys, None) if count <= MAX_ROWS else keys.topk(MAX_ROWS, largest=False, sorted=False)
 
 
 @dataclass

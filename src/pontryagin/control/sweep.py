@@ -36,7 +36,9 @@ class Sweep:
         self._staged: dict[nn.Module, dict[object, Call]] = {}
         self._committing: set[Tensor] = set()
         self._witness: tuple[Tensor, Tensor] | None = None
-        drop, enter, leave = (LocalHook(torch.compiler.disable(h)) for h in (self._drop_staged, self._enter, self._leave))
+        drop, enter, leave = (
+            LocalHook(torch.compiler.disable(h)) for h in (self._drop_staged, self._enter, self._leave)
+        )
         self._handles: list[RemovableHandle] = [model.register_forward_pre_hook(drop)]
         for stage in stages:
             self._handles.append(stage.register_forward_pre_hook(enter, with_kwargs=True))
@@ -85,7 +87,13 @@ class Sweep:
             if isinstance(parameter, nn.Parameter) and parameter.requires_grad and parameter not in self._committing:
                 self._committing.add(parameter)
                 self._handles.append(parameter.register_post_accumulate_grad_hook(partial(self._commit, stage)))
-        call = partial(Call, state, output.detach(), None if random.is_current() else random, origin is None or arguments[0].grad_fn is not origin)
+        call = partial(
+            Call,
+            state,
+            output.detach(),
+            None if random.is_current() else random,
+            origin is None or arguments[0].grad_fn is not origin,
+        )
         output.register_hook(partial(self._stage, stage, call))
         return output.clone()  # A later in-place operation must not change what is kept.
 

@@ -18,7 +18,9 @@ IMAGE_TARGET = "label"
 
 def label_table(images: Images, spelling: Spelling) -> Table:
     if images.labels is None or not np.any(images.labels != ""):
-        raise InputError("The images have no labels. Give one folder for each class, an idx labels file, or an array y.")
+        raise InputError(
+            "The images have no labels. Give one folder for each class, an idx labels file, or an array y."
+        )
     return Table(pd.DataFrame({IMAGE_TARGET: images.labels}), spelling)
 
 
@@ -65,7 +67,9 @@ class Encoding:
 
     def inputs(self, data: Data) -> np.ndarray:
         if isinstance(data, Images) != bool(self.image_shape):
-            raise InputError(f"The run was fitted on {'images' if self.image_shape else 'a table'}. Give the same kind.")
+            raise InputError(
+                f"The run was fitted on {'images' if self.image_shape else 'a table'}. Give the same kind."
+            )
         if isinstance(data, Images):
             if list(data.pixels.shape[1:]) != self.image_shape:
                 raise InputError(f"The images are {data.pixels.shape[1:]}. Resize them to {tuple(self.image_shape)}.")
@@ -92,7 +96,7 @@ class Encoding:
 
     def describe(self) -> list[tuple[str, str, str]]:
         """Each column's name, how it was read, and a detail."""
-        rows = {f.name: (f.name, f.kind, f.note) for f in self.features}
+        rows: dict[str, tuple[str, str, str]] = {f.name: (f.name, f.kind, f.note) for f in self.features}
         for target in self.targets:
             detail = f"classification, {len(target.classes)} classes" if target.classes else "regression"
             rows[target.name] = target.name, "target", detail

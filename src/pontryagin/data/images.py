@@ -42,7 +42,11 @@ def images_from_array(pixels: np.ndarray, labels: np.ndarray | None = None) -> I
 
 
 def is_idx(path: Path) -> bool:
-    return path.is_file() and ("idx" in path.name.lower() or "ubyte" in path.name.lower()) and "images" in path.name.lower()
+    return (
+        path.is_file()
+        and ("idx" in path.name.lower() or "ubyte" in path.name.lower())
+        and "images" in path.name.lower()
+    )
 
 
 def read_idx(path: Path) -> np.ndarray:
@@ -58,7 +62,9 @@ def read_idx(path: Path) -> np.ndarray:
 def read_idx_images(path: Path) -> Images:
     """With the labels beside them, if there are any."""
     prefix = path.name.lower().split("images")[0] + "labels"
-    labels = [other for other in sorted(path.parent.iterdir()) if other.is_file() and other.name.lower().startswith(prefix)]
+    labels = [
+        other for other in sorted(path.parent.iterdir()) if other.is_file() and other.name.lower().startswith(prefix)
+    ]
     return images_from_array(read_idx(path), read_idx(labels[0]) if labels else None)
 
 
@@ -97,11 +103,13 @@ def read_image_files(path: Path, shape: Shape | None) -> Images:
     names = [file.relative_to(root) for file in found if is_image(file)]
     names = [name for name in names if not any(part.startswith((".", "__MACOSX")) for part in name.parts)]
     if not names:
-        raise InputError(f"{path} holds no images or idx files. Give a table file, or one folder of images for each class.")
+        raise InputError(
+            f"{path} holds no images or idx files. Give a table file, or one folder of images for each class."
+        )
     channels, height, width = shape or _common_shape([root / name for name in names])
     pixels = np.empty((len(names), channels, height, width), np.uint8)
     for slot, name in zip(pixels, names, strict=True):
         image = _open(root / name).convert({1: "L", 2: "LA", 3: "RGB"}.get(channels, "RGBA")).resize((width, height))
-        slot[:] = np.atleast_3d(image).transpose(2, 0, 1)
+        slot[:] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
     labels = np.array([name.parts[0] if len(name.parts) > 1 else "" for name in names])
     return Images(pixels, labels, [name.as_posix() for name in names])

@@ -73,7 +73,7 @@ def find_header(rows: list[list[str]], known: Collection[str] | None, header: bo
     absent = (cells.str.lower().isin(MISSING) | cells.str.fullmatch(NOT_A_NUMBER)).to_numpy().reshape(grid.shape)
     valued = (look_like_numbers(cells) | look_like_dates(cells)).to_numpy().reshape(grid.shape)
     worded = ~absent & ~valued
-    occupied = np.flatnonzero(filled)
+    occupied = np.flatnonzero(filled).tolist()
     body = occupied[len(occupied) // 2 :]
     numeric = valued[body].sum(0) > worded[body].sum(0)
     usual = np.median(filled[body])

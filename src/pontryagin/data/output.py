@@ -9,7 +9,11 @@ from pontryagin.data.cells import PLAIN_NUMBER
 
 def _as_text(value: object) -> object:
     """A leading apostrophe keeps a spreadsheet from running a label or a name as a formula."""
-    if isinstance(value, str) and re.match(r"[=+\-@\t\r].*\w", value, re.DOTALL) and not re.fullmatch(PLAIN_NUMBER, value):
+    if (
+        isinstance(value, str)
+        and re.match(r"[=+\-@\t\r].*\w", value, re.DOTALL)
+        and not re.fullmatch(PLAIN_NUMBER, value)
+    ):
         return f"'{value}"
     return value
 

@@ -43,7 +43,9 @@ class Problem:
     rows_without_target: int
 
 
-def split_rows(count: int, held_out: int, seed: int, classes: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+def split_rows(
+    count: int, held_out: int, seed: int, classes: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Rows to train on and rows to hold out, at random. Each class is held out in proportion, and never wholly."""
     order = np.random.default_rng(seed).permutation(count)
     if classes is not None:
@@ -56,7 +58,7 @@ def split_rows(count: int, held_out: int, seed: int, classes: np.ndarray | None 
 
 def open_like(source: Any, encoding: Encoding, spelling: Spelling) -> Data:
     """Open data that is to match an earlier fit. Of a source with a training and a test part, this is the test part."""
-    known = [column.name for column in (*encoding.used, *encoding.targets)] if encoding.named else None
+    known = [f.name for f in encoding.used] + [t.name for t in encoding.targets] if encoding.named else None
     shape = (encoding.image_shape[0], *encoding.image_shape[1:3]) if encoding.image_shape else None
     opened = open_source(source, spelling, known, shape)  # type: ignore[arg-type]
     return opened.train if opened.test is None else opened.test
@@ -82,8 +84,8 @@ def load_problem(source: Any, reading: Reading, seed: int, test_source: Any = No
     usable = np.flatnonzero(np.all([has_value(table, name) for name in names], 0))
     if len(usable) < MIN_ROWS:
         raise InputError(
-            f"Only {len(usable)} rows have a value for {', '.join(map(repr, names))}. Give at least {MIN_ROWS}, or "
-            "choose another --target."
+            f"Only {len(usable)} rows have a value for {', '.join(map(repr, names))}. Give at least "
+            f"{MIN_ROWS}, or choose another --target."
         )
     from_folders = isinstance(data, Images) and data.files is not None
     tasks = [reading.task or ("classification" if from_folders else infer_task(table, name)) for name in names]
@@ -108,7 +110,8 @@ def _fit_features(encoding: Encoding, table: Table, dropped: list[str], rows: np
     alone = len(set(others) - set(dropped)) == 1
     encoding.columns, encoding.named = table.names, table.named
     encoding.features = [
-        Feature(name, "unused", "dropped") if name in dropped else fit_feature(table, name, rows, alone) for name in others
+        Feature(name, "unused", "dropped") if name in dropped else fit_feature(table, name, rows, alone)
+        for name in others
     ]
     if not encoding.used:
         raise InputError("No column is left to predict from. Check the separator, and that some column varies.")

@@ -31,7 +31,9 @@ class Source(NamedTuple):
     targets: tuple[str, ...] = ()  # Set where the format itself says which columns they are
 
 
-def open_source(source: Any, spelling: Spelling, known: Collection[str] | None = None, shape: Shape | None = None) -> Source:
+def open_source(
+    source: Any, spelling: Spelling, known: Collection[str] | None = None, shape: Shape | None = None
+) -> Source:
     """`source` is a path, a data frame or an array. `known` names and an image `shape` come from an earlier fit."""
     if not isinstance(source, str | Path):
         if not isinstance(source, pd.DataFrame | dict) and np.ndim(source) > 2:
@@ -74,7 +76,11 @@ def _open_arrays(path: Path, spelling: Spelling) -> Source:
     lower = {name.lower(): array for name, array in arrays.items()}
 
     def part(x: np.ndarray, y: np.ndarray | None) -> Data:
-        return images_from_array(x, y) if x.ndim > 2 else _columns(path, {"x": x} | ({} if y is None else {"y": y}), spelling)
+        return (
+            images_from_array(x, y)
+            if x.ndim > 2
+            else _columns(path, {"x": x} | ({} if y is None else {"y": y}), spelling)
+        )
 
     if "x_train" in lower:
         test = part(lower["x_test"], lower.get("y_test")) if "x_test" in lower else None
@@ -89,8 +95,10 @@ def _open_arrays(path: Path, spelling: Spelling) -> Source:
 def _columns(path: Path, arrays: dict[str, np.ndarray], spelling: Spelling) -> Table:
     if any(array.ndim not in (1, 2) for array in arrays.values()) or len({len(a) for a in arrays.values()}) != 1:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
-        raise InputError(f"The arrays in {path} do not form a table ({shapes}). Save x and y with one row for each sample.")
-    columns = {}
+        raise InputError(
+            f"The arrays in {path} do not form a table ({shapes}). Save x and y with one row for each sample."
+        )
+    columns: dict[str, np.ndarray] = {}
     for name, array in arrays.items():
         matrix = array.reshape(len(array), -1) if len(array) else array.reshape(0, 1)
         columns |= {name if matrix.shape[1] == 1 else f"{name}{i}": column for i, column in enumerate(matrix.T)}

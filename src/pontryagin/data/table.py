@@ -26,7 +26,7 @@ class Spelling:
 
 
 class Table:
-    """`frame` holds text as the file had it, or values where the format has types. `named` is False without a header."""
+    """`frame` holds the file's text, or values where the format has types. `named` is False without a header."""
 
     def __init__(self, frame: pd.DataFrame, spelling: Spelling, named: bool = True, separator: str = "") -> None:
         self.frame, self.spelling, self.named = frame.reset_index(drop=True), spelling, named
@@ -133,8 +133,8 @@ class Table:
     def _refuse_strays(name: str, present: pd.Series, understood: pd.Series | np.ndarray, kind: str) -> None:
         if len(strays := present[~understood]):
             raise InputError(
-                f"{strays.iloc[0][:60]!r} in data row {strays.index[0] + 1} of column {name!r} is not a {kind} like the "
-                "rest. Correct it, name it with --missing, or --drop the column."
+                f"{strays.iloc[0][:60]!r} in data row {strays.index[0] + 1} of column {name!r} is not a {kind} "
+                "like the rest. Correct it, name it with --missing, or --drop the column."
             )
 
     def days(self, name: str, usual_order: DateOrder | None = None) -> tuple[np.ndarray, DateOrder | None]:

@@ -34,7 +34,9 @@ def read_table(path: Path, spelling: Spelling, known: Collection[str] | None = N
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8', xlsx or Parquet.") from None
     except (pd.errors.ParserError, pd.errors.ParserWarning, csv.Error) as error:
         cause = str(error).strip().splitlines()[0].removeprefix("Error tokenizing data. C error: ")
-        raise InputError(f"{path} has an uneven row below its header ({cause}). Mend its separators or quotes.") from None
+        raise InputError(
+            f"{path} has an uneven row below its header ({cause}). Mend its separators or quotes."
+        ) from None
     except (pyarrow.ArrowException, python_calamine.CalamineError) as error:
         raise InputError(f"{path} is damaged ({str(error).splitlines()[0]}). Save it again.") from None
 
@@ -127,7 +129,9 @@ def _read_workbook(path: Path, spelling: Spelling, known: Collection[str] | None
         raise _empty(path)
     ranked = sorted(tables, key=lambda name: -len(tables[name]) * len(tables[name][0]))
     if len(ranked) > 1 and len(tables[ranked[1]]) > max(5, len(tables[ranked[0]]) // 10):
-        raise InputError(f"{path} has tables on sheets {ranked[0]!r} and {ranked[1]!r}. Save the one to use on its own.")
+        raise InputError(
+            f"{path} has tables on sheets {ranked[0]!r} and {ranked[1]!r}. Save the one to use on its own."
+        )
     rows = [list(map(text, row)) for row in tables[ranked[0]]]
     _check_width(len(rows[0]))
     names, first = find_header(rows[:_SAMPLED_LINES], known, spelling.header)

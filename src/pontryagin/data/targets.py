@@ -73,8 +73,8 @@ def fit_target(table: Table, name: str, task: Task, rows: np.ndarray) -> Target:
         classes = list(count_categories(table.texts(name).iloc[rows]))
         if len(classes) > MAX_CLASSES or len(classes) > max(20, 0.9 * len(rows)):
             raise InputError(
-                f"The target {name!r} has {len(classes):,} classes in {len(rows):,} rows; the limit is {MAX_CLASSES:,}, "
-                "with several rows each. Choose another with --target."
+                f"The target {name!r} has {len(classes):,} classes in {len(rows):,} rows; the limit is "
+                f"{MAX_CLASSES:,}, with several rows each. Choose another with --target."
             )
         if len(classes) > 1:
             return Target(name, sorted(classes, key=folded))

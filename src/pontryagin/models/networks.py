@@ -44,13 +44,17 @@ class Architecture:
         before: list[nn.Module] = [Standardise(input_shape[0])] if len(input_shape) == 3 else []
         if self.kind == "conv":
             channels, height, across = input_shape
-            net = resnet_conv(channels, outputs, self.width, self.depth, size=(height, across), activation=self.activation)
+            net = resnet_conv(
+                channels, outputs, self.width, self.depth, size=(height, across), activation=self.activation
+            )
             # Pooling and convolution are much faster on a CPU with channels last.
             return nn.Sequential(*before, *net).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         before += [nn.Flatten()] if before else []
         inputs = torch.Size(input_shape).numel()
         if self.kind == "resnet":
-            return nn.Sequential(*before, *resnet_mlp(inputs, outputs, self.width, self.depth, activation=self.activation))
+            return nn.Sequential(
+                *before, *resnet_mlp(inputs, outputs, self.width, self.depth, activation=self.activation)
+            )
         widths = [inputs] + [self.width] * self.depth
         hidden = [nn.Sequential(nn.Linear(n, self.width), make_activation(self.activation)) for n in widths[:-1]]
         return nn.Sequential(*before, *hidden, nn.Linear(widths[-1], outputs))

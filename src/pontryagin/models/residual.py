@@ -20,7 +20,9 @@ class Residual(nn.Module):
         if not self.skip:
             return change
         if change.shape != x.shape:
-            raise ValueError(f"A residual branch must keep its input's shape, {tuple(x.shape)}; it gave {tuple(change.shape)}.")
+            raise ValueError(
+                f"A residual branch must keep its input's shape, {tuple(x.shape)}; it gave {tuple(change.shape)}."
+            )
         return x.add(change, alpha=self.step)
 
     def extra_repr(self) -> str:

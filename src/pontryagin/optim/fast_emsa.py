@@ -11,20 +11,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pontryagin.control.layers import AffineLayer, find_affine_layers
-from pontryagin.control.moments import Layout, layout_of
-from pontryagin.control.recorder import Recorder, working_dtype
+from pontryagin.control.recorder import Recorder
+from pontryagin.optim.arrangement import Arrangement
 from pontryagin.optim.checks import check_model, check_not_negative, check_not_sharded, check_skips, spared_from_decay
-from pontryagin.optim.diagonal import diagonal_step, real_gradient
+from pontryagin.optim.diagonal import diagonal_step
 from pontryagin.optim.pace import Pace
-from pontryagin.optim.plan import Plan, PlanEntry
+from pontryagin.optim.plan import Plan
 from pontryagin.optim.ranks import process_group
 from pontryagin.optim.sampling import Sampling, local_sampling, pooled_sampling
 from pontryagin.optim.saved import progress_of, with_progress
-from pontryagin.optim.stack import Stack, new_layer_state
 
 DEFAULT_LR = 0.03
-_MAX_STACK_ENTRIES = 2**22  # Larger stacks save no time, and their temporaries cost memory.
 _FACTORISATION_ATTEMPTS = 7
 
 
@@ -67,14 +64,11 @@ class FastEMSA(torch.optim.Optimizer):
 
     def _attach(self, model: nn.Module, distributed: "bool | dist.ProcessGroup") -> None:
         self._model, self._distributed = model, distributed
-        self._layers = {layer.weight: layer for layer in find_affine_layers(model)}
+        self._arrangement = Arrangement(model)
         self._spared = spared_from_decay(model)
-        self._recorder = Recorder(model, list(self._layers.values()))
+        self._recorder = Recorder(model, list(self._arrangement.layers.values()))
         weakref.finalize(self, self._recorder.remove)
         self._pace = Pace()
-        self._stacks: dict[Stack, tuple[int, int]] = {}  # With the group numbers of its weights and its biases
-        self._diagonal: list[tuple[Tensor, int]] = []
-        self._arranged_for: list[Any] | None = None
         self.skipped_steps = self.failed_factorisations = self._skips_in_a_row = 0
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -104,8 +98,8 @@ class FastEMSA(torch.optim.Optimizer):
     def _step(self) -> None:
         if not self._pace.steps:
             check_not_sharded(self._model, "FastEMSA")
-        self._arrange()
-        gradients = self._gradients()
+        self._arrangement.update(self.param_groups, self.state)
+        gradients = self._arrangement.gradients()
         if not gradients:
             return
         if not self._usable(gradients):
@@ -115,8 +109,8 @@ class FastEMSA(torch.optim.Optimizer):
             return
         self._skips_in_a_row = 0
         if self._pace.sampling and (sampling := self._sample()):
-            if self._admit(sampling.moments):
-                gradients = self._gradients()
+            if self._arrangement.admit(sampling.moments, self.param_groups, self.state):
+                gradients = self._arrangement.gradients()
             persistence, derivatives = self._persistence(gradients), self._recorder.follows_derivatives
             self._pace.observe(sampling.energy, sampling.raw_energy, sampling.rows, persistence, derivatives)
             self._refresh(sampling)
@@ -124,9 +118,6 @@ class FastEMSA(torch.optim.Optimizer):
         share = 1 if process_group(self._distributed) else self._pace.share_of_batch(self._recorder.most_rows)
         self._move(gradients, share)
         self._pace.advance()
-
-    def _gradients(self) -> list[Tensor]:
-        return [stack.gradient() for stack in self._stacks] + [real_gradient(p) for p, _ in self._diagonal]
 
     def _usable(self, gradients: list[Tensor]) -> bool:
         device = gradients[0].device
@@ -136,10 +127,10 @@ class FastEMSA(torch.optim.Optimizer):
 
     def _persistence(self, gradients: list[Tensor]) -> float:
         """The squared size of the momentum over that of the gradient, as it would be with a momentum of 0.9."""
-        stacked = list(zip(self._stacks, gradients, strict=False))
-        if not stacked or not (momentum := self.param_groups[self._stacks[stacked[0][0]][0]]["momentum"]):
+        stacks = self._arrangement.stacks
+        if not stacks or not (momentum := self.param_groups[next(iter(stacks.values()))[0]]["momentum"]):
             return math.nan
-        sizes = [stack.sizes(gradient).to(gradients[0].device) for stack, gradient in stacked]
+        sizes = [stack.sizes(own).to(gradients[0].device) for stack, own in zip(stacks, gradients, strict=False)]
         summed, latest = (math.hypot(*column) for column in torch.stack(sizes, 1).tolist())
         return (summed / latest) ** 2 * (1 - momentum**2) / (1 - 0.9**2) if latest else math.nan
 
@@ -148,47 +139,24 @@ class FastEMSA(torch.optim.Optimizer):
         groups, remaining = self.param_groups, iter(gradients if share == 1 else [share * g for g in gradients])
         radii = [float(group["lr"]) * self._pace.radius * share for group in groups]
         momenta = [group["momentum"] ** share for group in groups]
-        for stack, (number, bias_number) in self._stacks.items():
-            stack.step(next(remaining), momenta[number], radii[number], groups[number]["weight_decay"], radii[bias_number])
-        for parameter, number in self._diagonal:
+        for stack, (number, bias_number) in self._arrangement.stacks.items():
+            stack.step(
+                next(remaining), momenta[number], radii[number], groups[number]["weight_decay"], radii[bias_number]
+            )
+        for parameter, number in self._arrangement.diagonal:
             decay = 0.0 if parameter in self._spared else groups[number]["weight_decay"]
             diagonal_step(parameter, next(remaining), self.state[parameter], momenta[number], radii[number], decay)
 
-    def _group_numbers(self) -> dict[Tensor, int]:
-        return {p: number for number, group in enumerate(self.param_groups) for p in group["params"]}
-
-    def _layout(self, layer: AffineLayer) -> Layout:
-        bias = layer.bias
-        return layout_of(layer, bias is not None and bias.requires_grad and bias in self._numbers)
-
-    def _has_moments(self, parameter: Tensor) -> bool:
-        return "input_moment" in self.state.get(parameter, ())
-
     def _sample(self) -> Sampling | None:
         if (group := process_group(self._distributed)) is not None:
-            layers = [layer for weight, layer in self._layers.items() if weight.grad is not None]
-            return pooled_sampling(self._recorder, self._layout, layers, group)
-        return local_sampling(self._recorder, self._layout)
-
-    def _admit(self, layers: Iterable[AffineLayer]) -> bool:
-        """Move newly seen layers from the diagonal rule to the closed form, and say whether there were any."""
-        new = [
-            layer
-            for layer in layers
-            if layer.weight in self._numbers and layer.weight.grad is not None and not self._has_moments(layer.weight)
-        ]
-        for layer in new:
-            layout = self._layout(layer)
-            self.state[layer.weight] = new_layer_state(layer, layout)
-            if layout.biased and layer.bias is not None:
-                self.state.pop(layer.bias, None)
-        if new:
-            self._arranged_for = None
-            self._arrange()
-        return bool(new)
+            layers = [layer for weight, layer in self._arrangement.layers.items() if weight.grad is not None]
+            return pooled_sampling(self._recorder, self._arrangement.layout, layers, group)
+        return local_sampling(self._recorder, self._arrangement.layout)
 
     def _refresh(self, sampling: Sampling) -> None:
-        stacks = [stack for stack in self._stacks if any(layer in sampling.moments for layer in stack.layers)]
+        stacks = [
+            stack for stack in self._arrangement.stacks if any(layer in sampling.moments for layer in stack.layers)
+        ]
         for stack in stacks:
             stack.absorb(sampling.moments, self._pace.averaging_rate(sampling.rows), self._pace.damping, sampling.last)
         for _ in range(_FACTORISATION_ATTEMPTS):
@@ -199,69 +167,9 @@ class FastEMSA(torch.optim.Optimizer):
             stacks = [stack for stack, retry in zip(stacks, failed, strict=True) if retry]
         self.failed_factorisations += len(stacks)
 
-    def _arrange(self) -> None:
-        """Sort the parameters that have a gradient into stacks and the diagonal rule, unless nothing has changed."""
-        now = [(p.grad is None, p.requires_grad, p.dtype, p.device) for g in self.param_groups for p in g["params"]]
-        if now == self._arranged_for and all(stack.owns_states() for stack in self._stacks):
-            return
-        self._arranged_for, self._numbers = now, self._group_numbers()
-        for stack in self._stacks:
-            stack.release()
-        alike: dict[tuple[Any, ...], list[AffineLayer]] = {}
-        stacked: set[Tensor | None] = set()
-        for weight, number in self._numbers.items():
-            if weight.grad is None or not self._has_moments(weight):
-                continue
-            layer = self._layers[weight]  # type: ignore[index]
-            layout = self._layout(layer)
-            if layout.biased != self.state[weight]["biased"]:  # The bias was frozen or unfrozen, so A changed shape.
-                del self.state[weight]
-                continue
-            bias = layer.bias if layout.biased else None
-            numbers = number, number if bias is None else self._numbers[bias]
-            key = layout, numbers, weight.shape, weight.dtype, weight.device, layer.transposed
-            alike.setdefault(key, []).append(layer)
-            stacked |= {weight, bias}
-        self._stacks = {}
-        for (layout, numbers, *_), layers in alike.items():
-            spectral = self.param_groups[numbers[0]]["norm"] == "spectral"
-            most = max(1, _MAX_STACK_ENTRIES // layers[0].weight.numel())
-            for start in range(0, len(layers), most):
-                members = layers[start : start + most]
-                self._stacks[Stack(members, [self.state[m.weight] for m in members], layout, spectral)] = numbers
-        self._diagonal = [(p, n) for p, n in self._numbers.items() if p.grad is not None and p not in stacked]
-
     def plan(self) -> Plan:
         """Each parameter's rule, the reason for it, and its bytes of state. Before the first step it is a forecast."""
-        self._numbers = self._group_numbers()
-        rules: dict[Tensor | None, tuple[str, str, int]] = {}
-        for weight, layer in self._layers.items():
-            if weight not in self._numbers or not weight.requires_grad:
-                continue
-            if self.state.get(weight) and not self._has_moments(weight):
-                rules[weight] = "diagonal", "hooks have not seen its layer run", self._diagonal_bytes(weight)
-                continue
-            layout = self._layout(layer)
-            entries = layout.outputs.padded * layout.inputs.padded + 2
-            entries += sum(2 * side.padded * side.size for side in (layout.inputs, layout.outputs))
-            reason = f"inputs {layout.inputs}, outputs {layout.outputs}"
-            rules[weight] = "closed form", reason, layout.groups * entries * working_dtype(weight).itemsize
-            if layout.biased:
-                rules[layer.bias] = "closed form", "a last column of its weight", 0
-        names = {parameter: name for name, parameter in self._model.named_parameters()}
-        plan = Plan()
-        for parameter in names | self._numbers:
-            if parameter not in self._numbers or not parameter.requires_grad:
-                rule = "frozen", "not in params" if parameter.requires_grad else "needs no gradient", 0
-            else:
-                other = "diagonal", "not a plain dense or convolutional weight", self._diagonal_bytes(parameter)
-                rule = rules.get(parameter, other)
-            plan.append(PlanEntry(names.get(parameter, "(outside the model)"), tuple(parameter.shape), *rule))  # type: ignore[call-overload]
-        return plan
-
-    @staticmethod
-    def _diagonal_bytes(parameter: Tensor) -> int:
-        return (2 * parameter.numel() + 1) * working_dtype(parameter).itemsize
+        return self._arrangement.plan(self.param_groups, self.state)
 
     def state_dict(self) -> dict[str, Any]:
         progress = {
@@ -274,31 +182,20 @@ class FastEMSA(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         progress = progress_of(state_dict, "FastEMSA")
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         # The base class would cast state to each parameter's dtype, and bfloat16 cannot hold it.
         states = {
-            parameter: self._restored(parameter, state_dict["state"][number])
-            for number, parameter in zip(numbers, self._group_numbers(), strict=False)
+            parameter: self._arrangement.restored(parameter, state_dict["state"][number])
+            for number, parameter in zip(numbers, parameters, strict=False)
             if number in state_dict["state"]
         }
         super().load_state_dict({**state_dict, "state": {}})
         self.state.update(states)
         self._pace = Pace(**copy.deepcopy(progress["pace"]))
         self.skipped_steps, self.failed_factorisations, self._skips_in_a_row = progress["counters"]
-        self._stacks, self._arranged_for = {}, None
+        self._arrangement.forget()
         self._recorder.follows_derivatives = progress["follows_derivatives"]
         self._recorder.begin_step(self._pace.sampling, self._pace.steps)
-
-    def _restored(self, parameter: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
-        if "momentum" in saved:
-            layer = self._layers.get(parameter)  # type: ignore[call-overload]
-            layout = layout_of(layer, saved["biased"]) if layer else None
-            fits = layout and saved["momentum"].shape == (layout.groups, layout.outputs.padded, layout.inputs.padded)
-        else:
-            fits = not saved or saved["mean"].shape[: parameter.ndim] == parameter.shape
-        if not fits:
-            raise ValueError(f"This state is another model's: it does not fit a parameter of {tuple(parameter.shape)}.")
-        dtype = working_dtype(parameter).to_real()
-        return {k: v.to(parameter.device, dtype, copy=True) if isinstance(v, Tensor) else v for k, v in saved.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "attached": (self._model, self._distributed, self.state_dict())}

@@ -38,7 +38,7 @@ class GradientMSA(torch.optim.SGD):
         if group["weight_decay"] and any(spared):
             self.param_groups.pop()
             for kind, decay in ((False, group["weight_decay"]), (True, 0.0)):
-                part = {
+                part: dict[str, Any] = {
                     key: [item for item, flag in zip(group[key], spared, strict=True) if flag == kind]
                     for key in ("params", "param_names")
                     if key in group

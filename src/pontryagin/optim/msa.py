@@ -47,7 +47,7 @@ class EMSA(torch.optim.Optimizer):
             True for all of them, a process group, or False if this rank trains alone.
 
     Attributes:
-        diagnostics: The latest step's ρ, gain in H and feasibility errors, and the counts of rejected and skipped steps.
+        diagnostics: The latest step's ρ, gain in H and feasibility errors, and counts of rejected and skipped steps.
     """
 
     def __init__(
@@ -92,7 +92,11 @@ class EMSA(torch.optim.Optimizer):
         for parameter in self.param_groups[-1]["params"]:
             owners = sum(parameter is other for other in owned)
             if parameter.requires_grad and (owners != 1 or parameter.dtype not in (torch.float32, torch.float64)):
-                fault = f"belongs to {owners} stages, not one" if owners != 1 else f"is {parameter.dtype}, not float32 or 64"
+                fault = (
+                    f"belongs to {owners} stages, not one"
+                    if owners != 1
+                    else f"is {parameter.dtype}, not float32 or 64"
+                )
                 raise ValueError(
                     f"{self._method} cannot train {names.get(parameter, 'a parameter')}: it {fault}. "
                     "Change stages= or params=, or use FastEMSA."
@@ -135,14 +139,16 @@ class EMSA(torch.optim.Optimizer):
         groups = {parameter: group for group in self.param_groups for parameter in group["params"]}
         swept = []
         for stage, name in self._stages.items():
-            trained: dict[str, Tensor] = {k: p for k, p in stage.named_parameters() if p in groups and p.grad is not None}
+            trained: dict[str, Tensor] = {
+                k: p for k, p in stage.named_parameters() if p in groups and p.grad is not None
+            }
             if stage in self._sweep.calls and trained:
                 decays = [0.0 if p in self._spared else groups[p]["weight_decay"] for p in trained.values()]
                 swept.append(SweptStage(stage, trained, decays, self._sweep.calls[stage]))
             elif any(p.grad is not None and p.grad.any() for p in trained.values()):
                 raise ValueError(
                     f"Stage {name!r} has a gradient but no costate, so {self._method} cannot train it. Call backward "
-                    "before each step, on a loss of the stage's output. Losses of input derivatives alone need FastEMSA."
+                    "on a loss of its output before each step. A loss of input derivatives alone needs FastEMSA."
                 )
         return swept
 

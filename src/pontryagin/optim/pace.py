@@ -10,7 +10,9 @@ _MIN_TRUST = 2.0**-12
 _LONGEST_INTERVAL = 16
 _LARGEST_LEAD = 2.0
 _ALARM = math.log(3)
-_OVERSHOOTING = 1.0  # With momentum 0.9, persistence is 0.3 for alternating gradients, 5 for noise, 100 for steady ones.
+_OVERSHOOTING = (
+    1.0  # With momentum 0.9, persistence is 0.3 for alternating gradients, 5 for noise, 100 for steady ones.
+)
 _STEADY = 10.0
 
 

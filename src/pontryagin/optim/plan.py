@@ -23,6 +23,4 @@ class Plan(list[PlanEntry]):
         rows += [(e.name, "×".join(map(str, e.shape)), e.rule, e.reason, f"{e.state_bytes:,}") for e in self]
         rows.append(("total", "", "", "", f"{self.state_bytes:,}"))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join(
-            "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows
-        )
+        return "\n".join("  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows)

@@ -67,7 +67,9 @@ def pooled_sampling(
             parts += [torch.zeros(size, dtype=working_dtype(layer.weight), device=device) for size in (*blank, ())]
     flat = torch.cat([part.flatten().to(device) for part in parts])
     dist.all_reduce(flat, group=group)
-    pooled = [chunk.view_as(part).to(part) for chunk, part in zip(flat.split([p.numel() for p in parts]), parts, strict=True)]
+    pooled = [
+        chunk.view_as(part).to(part) for chunk, part in zip(flat.split([p.numel() for p in parts]), parts, strict=True)
+    ]
     moments = {layer: Moments(*pooled[1 + 3 * i : 4 + 3 * i]) for i, (layer, _) in enumerate(seen)}
 
     energy = witness.new_full((1,), -math.inf)

@@ -46,9 +46,10 @@ class Stack:
         self._views = [state["momentum"] for state in states]
         self._damping: dict[str, Tensor] = {}
 
-    def owns_states(self) -> bool:
+    def owns(self, states: dict[Tensor, dict[str, Any]]) -> bool:
         """False once something else, such as a trainer that moves state between devices, has replaced the views."""
-        return all(state.get("momentum") is view for state, view in zip(self.states, self._views, strict=True))
+        pairs = zip(self.layers, self._views, strict=True)
+        return all(states.get(layer.weight, {}).get("momentum") is view for layer, view in pairs)
 
     def release(self) -> None:
         """Give each state its own tensors, so that a layer that rests does not hold the whole stack in memory."""

@@ -76,7 +76,9 @@ class StageSolver:
             began = time.perf_counter()
             best = maximise(problem)
             if best.shape != problem.start.shape:
-                raise ValueError(f"The maximiser returned {tuple(best.shape)} for a start of {tuple(problem.start.shape)}.")
+                raise ValueError(
+                    f"The maximiser returned {tuple(best.shape)} for a start of {tuple(problem.start.shape)}."
+                )
             share = problem.spread([[shares[p] for p in stage.parameters.values()] for stage in problem.stages])
             theta = torch.lerp(problem.start, best.detach(), share)
             terms = problem.terms(theta)

@@ -20,5 +20,9 @@ def history_panels(history: dict[str, list[Any]]) -> list[Panel]:
     return [
         Panel(title, "step", "", series, log_y=False if title == "Learning rate" else None)  # type: ignore[arg-type]
         for title, lines in _PANELS.items()
-        if (series := {label: (history["step"], history[key]) for key, label in lines.items() if any(history.get(key, ()))})
+        if (
+            series := {
+                label: (history["step"], history[key]) for key, label in lines.items() if any(history.get(key, ()))
+            }
+        )
     ]

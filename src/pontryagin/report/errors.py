@@ -15,7 +15,14 @@ def regression_errors(name: str, actual: np.ndarray, predicted: np.ndarray) -> S
     errors, every = predicted - actual, max(1, len(actual) // _MOST_POINTS)
     text = f"RMSE {np.sqrt(np.mean(errors**2)):.4g}, where the values' standard deviation is {actual.std():.4g}."
     panels = [
-        Panel(title, f"actual {name}", label, {"": (actual[::every].tolist(), ys[::every].tolist())}, "points", log_y=False)
+        Panel(
+            title,
+            f"actual {name}",
+            label,
+            {"": (actual[::every].tolist(), ys[::every].tolist())},
+            "points",
+            log_y=False,
+        )
         for title, label, ys in (("Predictions", "predicted", predicted), ("Errors", "predicted − actual", errors))
     ]
     return Section(f"Held-out errors: {name}", text, panels=panels)

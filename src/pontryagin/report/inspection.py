@@ -55,7 +55,9 @@ def _memorising(held_out: float, history: dict[str, list[Any]]) -> list[str]:
         return []
     final = sum(losses[-10:]) / 10
     if held_out > 2 * final and held_out - final > 0.15 * losses[0]:
-        return [f"The network memorises: its loss is {final:.3g} in training and {held_out:.3g} held out. Raise weight decay."]
+        return [
+            f"The network memorises: its loss is {final:.3g} in training, {held_out:.3g} held out. Raise weight decay."
+        ]
     return []
 
 
@@ -67,7 +69,13 @@ def _numbered(values: Any, first: int = 0) -> tuple[list[int], list[float]]:
 def _evidence(seen: Examination) -> list[Section]:
     sections = []
     if stages := seen.stages:
-        columns = {"state": "state_size", "costate": "costate_size", "gain": "gain", "dead": "dead", "saturated": "saturated"}
+        columns = {
+            "state": "state_size",
+            "costate": "costate_size",
+            "gain": "gain",
+            "dead": "dead",
+            "saturated": "saturated",
+        }
         series = {label: _numbered(getattr(stage, key) for stage in stages) for label, key in columns.items()}
         panels = [
             Panel(title, "stage, in order", unit, {label: series[label] for label in labels})
@@ -77,25 +85,52 @@ def _evidence(seen: Examination) -> list[Section]:
                 ("Idle units", "share", ("dead", "saturated")),
             )
         ]
-        rows = [(s.name, *(format(getattr(s, k), ".3g" if i < 3 else ".0%") for i, k in enumerate(columns.values()))) for s in stages]
+        rows = [
+            (s.name, *(format(getattr(s, k), ".3g" if i < 3 else ".0%") for i, k in enumerate(columns.values())))
+            for s in stages
+        ]
         text = "A stage's costate says how much the loss depends on its output; where it vanishes, gradients do too."
         sections.append(Section("Stages", text, [("layer", *columns), *rows], panels))
     if seen.lesion and seen.reorder and seen.paths:
         intact = {"intact": seen.lesion.intact}
         changed = {"removed": seen.lesion.by_count, "pairs swapped": seen.reorder.by_count}
         counts = {label: (list(losses), list(losses.values())) for label, losses in changed.items() if losses}
-        paths = {"paths": [count / sum(seen.paths.counts) for count in seen.paths.counts], "gradient": seen.paths.shares}
+        paths = {
+            "paths": [count / sum(seen.paths.counts) for count in seen.paths.counts],
+            "gradient": seen.paths.shares,
+        }
         panels = [
-            Panel("One block removed", "block, in order", "loss", {"": _numbered(seen.lesion.without.values(), 1)}, levels=intact),
+            Panel(
+                "One block removed",
+                "block, in order",
+                "loss",
+                {"": _numbered(seen.lesion.without.values(), 1)},
+                levels=intact,
+            ),
             Panel("Several blocks changed", "blocks", "loss", dict(counts), levels=intact),
-            Panel("Paths by length", "branches taken", "share", {k: _numbered(v) for k, v in paths.items()}, log_y=False),
+            Panel(
+                "Paths by length", "branches taken", "share", {k: _numbered(v) for k, v in paths.items()}, log_y=False
+            ),
         ]
         sections.append(Section("Blocks", f"In order: {', '.join(seen.lesion.without)}.", panels=panels))
     if seen.correlation:
         neighbours, deepest = seen.correlation.neighbours, max(seen.correlation.slopes)
         panels = [
-            Panel("Slope along the line", "point", "", {"": _numbered(seen.correlation.slopes[deepest].tolist())}, log_y=False),
-            Panel("Correlation of neighbours", "blocks kept", "", {"": (list(neighbours), list(neighbours.values()))}, log_y=False, levels={"white noise": 0}),
+            Panel(
+                "Slope along the line",
+                "point",
+                "",
+                {"": _numbered(seen.correlation.slopes[deepest].tolist())},
+                log_y=False,
+            ),
+            Panel(
+                "Correlation of neighbours",
+                "blocks kept",
+                "",
+                {"": (list(neighbours), list(neighbours.values()))},
+                log_y=False,
+                levels={"white noise": 0},
+            ),
         ]
         sections.append(Section("Input gradient", "The first output's slope between two held-out rows.", panels=panels))
     if seen.gradients:

@@ -35,11 +35,13 @@ class Section:
             figure, image = draw(self.panels), io.BytesIO()
             figure.savefig(image, format="png", dpi=120)
             described = escape("; ".join(panel.title for panel in self.panels))
-            source = base64.b64encode(image.getvalue()).decode()
-            parts.append(f'<img width="{figure.get_figwidth() * 80:.0f}" alt="{described}" src="data:image/png;base64,{source}">')
+            source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
+            parts.append(f'<img width="{figure.get_figwidth() * 80:.0f}" alt="{described}" src="{source}">')
         if self.table:
             tags = ["th"] + ["td"] * (len(self.table) - 1)
-            rows = ("".join(f"<{t}>{escape(cell)}</{t}>" for cell in row) for t, row in zip(tags, self.table, strict=True))
+            rows = (
+                "".join(f"<{t}>{escape(cell)}</{t}>" for cell in row) for t, row in zip(tags, self.table, strict=True)
+            )
             parts.append(f'<div class="scroll"><table>{"".join(f"<tr>{row}</tr>" for row in rows)}</table></div>')
         return "\n".join(parts)
 
@@ -55,7 +57,9 @@ class Report:
         return (
             '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">\n'
             f"<title>{escape(self.title)}</title><style>{_STYLE}</style>\n<h1>{escape(self.title)}</h1>\n"
-            f"<h2>Findings</h2><ul>{findings}</ul>\n" + "\n".join(section.html() for section in self.sections) + "</html>\n"
+            f"<h2>Findings</h2><ul>{findings}</ul>\n"
+            + "\n".join(section.html() for section in self.sections)
+            + "</html>\n"
         )
 
     def save(self, path: str | Path) -> None:

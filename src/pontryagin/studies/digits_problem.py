@@ -17,7 +17,9 @@ def digits() -> tuple[Pair, Pair]:
     return (x[train], y[train]), (x[test], y[test])
 
 
-def deep_network(depth: int, skip: bool, inputs: int = 64, outputs: int = 10, width: int = 32, step: float = 0.25) -> nn.Sequential:
+def deep_network(
+    depth: int, skip: bool, inputs: int = 64, outputs: int = 10, width: int = 32, step: float = 0.25
+) -> nn.Sequential:
     """Blocks of BatchNorm, ReLU and a dense layer, with He's initialisation."""
     layers = [nn.Linear(width, width) for _ in range(depth)]
     for layer in layers:

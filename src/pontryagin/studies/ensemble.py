@@ -12,7 +12,9 @@ from pontryagin.studies.digits_problem import deep_network, digits, error_rate
 from pontryagin.studies.outcome import Finding, Outcome, Settings
 from pontryagin.training.fit import fit
 
-_SOURCE = "Veit, Wilber and Belongie, Residual Networks Behave Like Ensembles of Relatively Shallow Networks, NeurIPS 2016"
+_SOURCE = (
+    "Veit, Wilber and Belongie, Residual Networks Behave Like Ensembles of Relatively Shallow Networks, NeurIPS 2016"
+)
 
 
 def _across_seeds(curves: list[list[float]]) -> list[float]:
@@ -29,15 +31,28 @@ def run(settings: Settings) -> Outcome:
     def trained(blocks: int, skip: bool, seed: int) -> nn.Module:
         torch.manual_seed(seed)
         model = deep_network(blocks, skip)
-        fit(model, train, "cross_entropy", optimizer="nesterov", steps=settings.length(400, 20), seed=seed, progress=False)
+        fit(
+            model,
+            train,
+            "cross_entropy",
+            optimizer="nesterov",
+            steps=settings.length(400, 20),
+            seed=seed,
+            progress=False,
+        )
         return model
 
     residual = [trained(depth, True, seed) for seed in settings.seed_range]
     cuts = [lesion(model, *test, error_rate, samples=samples) for model in residual]
     plain = [lesion(trained(6, False, seed), *test, error_rate, samples=0) for seed in settings.seed_range]
     swaps = [reorder(model, *test, error_rate, samples=samples) for model in residual]
-    shares = _across_seeds([path_gradients(model, *test, "cross_entropy", samples=samples).shares for model in residual])
-    one = {k: _across_seeds([[c.intact, *c.without.values()] for c in found]) for k, found in (("residual", cuts), ("plain", plain))}
+    shares = _across_seeds(
+        [path_gradients(model, *test, "cross_entropy", samples=samples).shares for model in residual]
+    )
+    one = {
+        k: _across_seeds([[c.intact, *c.without.values()] for c in found])
+        for k, found in (("residual", cuts), ("plain", plain))
+    }
     many = {
         "removed": ([0, *cuts[0].by_count], _across_seeds([[c.intact, *c.by_count.values()] for c in cuts])),
         "pairs swapped": ([0, *swaps[0].by_count], _across_seeds([[s.intact, *s.by_count.values()] for s in swaps])),
@@ -45,24 +60,40 @@ def run(settings: Settings) -> Outcome:
     short = sum(shares[: depth // 3 + 1]) / sum(shares)
     findings = [
         Finding(
-            "Removing one block barely harms a residual network (under 2 points), and ruins a plain one (over 50% error).",
-            "; ".join(f"{kind}: {errors[0]:.1%} intact, {fmean(errors[1:]):.1%} with a block gone" for kind, errors in one.items()) + ".",
+            "Losing a block barely harms a residual network (under 2 points), and ruins a plain one (over 50% error).",
+            "; ".join(
+                f"{kind}: {errors[0]:.1%} intact, {fmean(errors[1:]):.1%} with a block gone"
+                for kind, errors in one.items()
+            )
+            + ".",
             fmean(one["residual"][1:]) < one["residual"][0] + 0.02 and fmean(one["plain"][1:]) > 0.5,
         ),
         Finding(
             "Error rises smoothly with more removals or swaps. (No step is half of the whole rise.)",
-            "; ".join(f"{n[-1]} {kind}: {e[-1]:.1%}, in steps of at most {_largest_rise(e):.1%}" for kind, (n, e) in many.items()) + ".",
+            "; ".join(
+                f"{n[-1]} {kind}: {e[-1]:.1%}, in steps of at most {_largest_rise(e):.1%}"
+                for kind, (n, e) in many.items()
+            )
+            + ".",
             all(0 < _largest_rise(errors) < (errors[-1] - errors[0]) / 2 for _, errors in many.values()),
         ),
         Finding(
             "Short paths carry most of the gradient.",
-            f"Paths through at most {depth // 3} of {depth} branches carry {short:.0%}; the typical path takes {depth // 2}.",
+            f"Paths through at most {depth // 3} of {depth} branches carry {short:.0%}; most take about {depth // 2}.",
             short > 0.5,
         ),
     ]
     panels = [
-        Panel("One block removed", "block (0: none)", "test error", {k: (list(range(len(e))), e) for k, e in one.items()}, log_y=False),
+        Panel(
+            "One block removed",
+            "block (0: none)",
+            "test error",
+            {k: (list(range(len(e))), e) for k, e in one.items()},
+            log_y=False,
+        ),
         Panel("Residual network", "blocks", "test error", dict(many), log_y=False),
-        Panel("Gradient by path length", "branches taken", "share", {"": (list(range(depth + 1)), shares)}, log_y=False),
+        Panel(
+            "Gradient by path length", "branches taken", "share", {"": (list(range(depth + 1)), shares)}, log_y=False
+        ),
     ]
     return Outcome(_SOURCE, findings, panels)

@@ -46,7 +46,7 @@ def run(name: str, settings: Settings) -> Outcome:
         Finding(
             "E-MSA is behind on the clock.",
             f"{best.name} ends in {best.seconds:.0f} s at a validation loss of {theirs:.2g}. E-MSA is then no better "
-            f"than {by_then:.2g}, and ends in {emsa.seconds:.0f} s; FastEMSA ends in {runners['fast-emsa'].seconds:.0f} s.",
+            f"than {by_then:.2g}, and needs {emsa.seconds:.0f} s; FastEMSA {runners['fast-emsa'].seconds:.0f} s.",
             by_then > theirs,
         ),
     ]

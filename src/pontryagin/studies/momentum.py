@@ -24,9 +24,14 @@ def run(settings: Settings) -> Outcome:
     valley = torch.tensor([[1.0, 0], [0, 0.03]]), torch.tensor([[2.0], [0.06]])  # Curvatures 1 and 0.0009
     contests = {
         "a narrow valley": Contest(lambda: nn.Linear(2, 1, bias=False), valley, "mse", valley),
-        "a small network": Contest(lambda: resnet_mlp(1, 1, 16, 2), sine_data(0, 128), "mse", sine_data(1), sine_data(2)),
+        "a small network": Contest(
+            lambda: resnet_mlp(1, 1, 16, 2), sine_data(0, 128), "mse", sine_data(1), sine_data(2)
+        ),
     }
-    steps, outcome = settings.length(400, 30), Outcome("Polyak 1964; Nesterov 1983; Sutskever et al., ICML 2013", [], [])
+    steps, outcome = (
+        settings.length(400, 30),
+        Outcome("Polyak 1964; Nesterov 1983; Sutskever et al., ICML 2013", [], []),
+    )
     for place, contest in contests.items():
         contest.methods, contest.schedule = contest.methods | methods, "constant"
         runners = {name: enter(contest, name, steps, settings, tuned=True) for name in (*methods, "adagrad", "adam")}

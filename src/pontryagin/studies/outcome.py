@@ -32,7 +32,9 @@ class Finding:
     holds: bool
 
     def __str__(self) -> str:
-        return f"Claim:    {self.claim}\nMeasured: {self.measured}\nVerdict:  {'holds' if self.holds else 'does not hold'}"
+        return (
+            f"Claim:    {self.claim}\nMeasured: {self.measured}\nVerdict:  {'holds' if self.holds else 'does not hold'}"
+        )
 
 
 @dataclass

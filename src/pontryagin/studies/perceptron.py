@@ -17,7 +17,10 @@ def _separable(gap: float, seed: int) -> Perceptron:
 
 def run(settings: Settings) -> Outcome:
     fitted = [_separable(gap, seed) for gap in (0.4, 0.2, 0.1, 0.05, 0.02) for seed in settings.seed_range]
-    bounds, mistakes = sorted(p.mistake_bound for p in fitted), [p.mistakes for p in sorted(fitted, key=lambda p: p.mistake_bound)]
+    bounds, mistakes = (
+        sorted(p.mistake_bound for p in fitted),
+        [p.mistakes for p in sorted(fitted, key=lambda p: p.mistake_bound)],
+    )
     x, y = torch.tensor([[-1.0, -1], [-1, 1], [1, -1], [1, 1]]), torch.tensor([0, 1, 1, 0])
     plane, right, curves = Perceptron().fit(x, y), [], {}
     for seed in settings.seed_range:
@@ -29,17 +32,19 @@ def run(settings: Settings) -> Outcome:
     findings = [
         Finding(
             "On separable data the perceptron converges within (R/γ)² mistakes.",
-            f"On {len(fitted)} data sets it made at most {max(p.mistakes / p.mistake_bound for p in fitted):.0%} of the bound.",
+            f"On {len(fitted)} sets it made at most {max(p.mistakes / p.mistake_bound for p in fitted):.0%} of that.",
             all(p.converged and p.mistakes <= p.mistake_bound for p in fitted),
         ),
         Finding(
             "XOR needs a hidden layer.",
-            f"The perceptron stops as '{plane.stop_reason}'. With a hidden layer, at least {min(right)} of 4 are right.",
+            f"The perceptron stops as '{plane.stop_reason}'. A hidden layer gets at least {min(right)} of 4 right.",
             not plane.converged and min(right) == 4,
         ),
     ]
     panels = [
-        Panel("Separable data", "(R/γ)²", "", {"mistakes": (bounds, mistakes), "bound": (bounds, bounds)}, "points", True),
+        Panel(
+            "Separable data", "(R/γ)²", "", {"mistakes": (bounds, mistakes), "bound": (bounds, bounds)}, "points", True
+        ),
         Panel("XOR with a hidden layer", "iterations", "loss", dict(curves)),
     ]
     return Outcome("Rosenblatt 1958; Novikoff 1962; Minsky and Papert 1969", findings, panels)

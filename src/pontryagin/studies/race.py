@@ -51,7 +51,9 @@ def enter(contest: Contest, name: str, steps: int, settings: Settings, tuned: bo
     return Runner(name, lr, [contest.result(name, lr, steps, seed) for seed in settings.seed_range])
 
 
-def race(contest: Contest, steps: int, settings: Settings, ours: Sequence[str] = ("emsa", "fast-emsa")) -> dict[str, Runner]:
+def race(
+    contest: Contest, steps: int, settings: Settings, ours: Sequence[str] = ("emsa", "fast-emsa")
+) -> dict[str, Runner]:
     return {name: enter(contest, name, steps, settings, tuned=name in BASELINES) for name in (*BASELINES, *ours)}
 
 
@@ -61,6 +63,13 @@ def best_baseline(runners: dict[str, Runner]) -> Runner:
 
 def race_panels(title: str, runners: dict[str, Runner]) -> list[Panel]:
     return [
-        Panel(title, label, "validation loss", {name: r.curve(axis) for name, r in runners.items()}, log_x=axis == "seconds", log_y=True)
+        Panel(
+            title,
+            label,
+            "validation loss",
+            {name: r.curve(axis) for name, r in runners.items()},
+            log_x=axis == "seconds",
+            log_y=True,
+        )
         for axis, label in (("step", "iterations"), ("seconds", "seconds"))
     ]

@@ -24,11 +24,15 @@ def run(settings: Settings) -> Outcome:
     blown = [r.name for r in fixed if all(result.run.stop_reason == "diverged" for result in r.results)]
     best = min(fixed, key=lambda runner: runner.test)
     findings = [
-        Finding("Too small a ρ diverges.", f"Diverged on every seed: {', '.join(blown) or 'none'}.", fixed[0].name in blown),
+        Finding(
+            "Too small a ρ diverges.", f"Diverged on every seed: {', '.join(blown) or 'none'}.", fixed[0].name in blown
+        ),
         Finding(
             "Too large a ρ crawls. (Twice the best ρ's loss, or more.)",
             f"Test loss after {steps} iterations: {fixed[-1]}; best fixed {best}; automatic {runners['emsa']}.",
             fixed[-1].test >= 2 * best.test and fixed[-1].name not in blown,
         ),
     ]
-    return Outcome(PAPER, findings, race_panels("E-MSA on the sine", runners), {n: r.figures() for n, r in runners.items()})
+    return Outcome(
+        PAPER, findings, race_panels("E-MSA on the sine", runners), {n: r.figures() for n, r in runners.items()}
+    )

@@ -22,7 +22,15 @@ def run(settings: Settings) -> Outcome:
                 torch.manual_seed(0)
                 model = sine_network("zeros", noise=noise)
             optimizer = make_optimizer(name, model, runners[name].lr)
-            fit(model, sine_data(), optimizer=optimizer, steps=steps, batch_size=1000, schedule="constant", progress=False)
+            fit(
+                model,
+                sine_data(),
+                optimizer=optimizer,
+                steps=steps,
+                batch_size=1000,
+                schedule="constant",
+                progress=False,
+            )
             bends[name] = curvature(model, *sine_data(), tolerance=1e-2 if settings.quick else 1e-4)
         spectra = "; ".join(f"{name} {b.smallest:.2g} to {b.largest:.3g} ({b.verdict})" for name, b in bends.items())
         outcome.findings += [

@@ -17,7 +17,7 @@ def _along_the_line(depth: int, skip: bool, seed: int) -> GradientCorrelation:
     for module in model.modules():
         if isinstance(module, nn.BatchNorm1d):
             module.momentum = 1.0  # As in the paper, each unit is centred and scaled over the line itself.
-    nn.init.normal_(model[1].branch[0].bias)  # type: ignore[index, union-attr, arg-type]  # Spreads the first kinks out
+    nn.init.normal_(model[1].branch[0].bias)  # type: ignore[index, union-attr]  # Spreads the first kinks out
     with torch.no_grad():
         model(torch.linspace(-2, 2, 256)[:, None])
     return gradient_correlation(model, torch.tensor([-2.0]), torch.tensor([2.0]))
@@ -29,7 +29,15 @@ def run(settings: Settings) -> Outcome:
         seen = [_along_the_line(depth, skip, seed) for seed in settings.seed_range]
         curves[kind] = list(seen[0].neighbours), [median(s.neighbours[d] for s in seen) for d in seen[0].neighbours]
         slope = seen[0].slopes[depth].tolist()
-        panels.append(Panel(f"{kind.capitalize()}, depth {depth}", "point on the line", "slope", {"": (list(range(len(slope))), slope)}, log_y=False))
+        panels.append(
+            Panel(
+                f"{kind.capitalize()}, depth {depth}",
+                "point on the line",
+                "slope",
+                {"": (list(range(len(slope))), slope)},
+                log_y=False,
+            )
+        )
     panels.append(Panel("Correlation of neighbours", "depth", "", dict(curves), log_y=False))
     plain, residual = curves["plain"][1], curves["residual"][1]
     findings = [
@@ -38,6 +46,10 @@ def run(settings: Settings) -> Outcome:
             f"Correlation {plain[0]:.2f} at depth 1, and {plain[-1]:.2f} at depth {depth}.",
             abs(plain[-1]) < 0.2 < plain[0],
         ),
-        Finding("A residual network's keeps its structure. (Over 0.5.)", f"{residual[-1]:.2f} at depth {depth}.", residual[-1] > 0.5),
+        Finding(
+            "A residual network's keeps its structure. (Over 0.5.)",
+            f"{residual[-1]:.2f} at depth {depth}.",
+            residual[-1] > 0.5,
+        ),
     ]
     return Outcome("Balduzzi et al., The Shattered Gradients Problem, ICML 2017", findings, panels)

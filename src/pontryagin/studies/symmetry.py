@@ -31,17 +31,31 @@ def _descend(noise: float, steps: int, seed: int) -> tuple[list[float], list[flo
 def run(settings: Settings) -> Outcome:
     steps, starts = settings.length(2000, 100), {"equal start": 0.0, "noise of 0.01": 0.01}
     runs = {name: [_descend(noise, steps, seed) for seed in settings.seed_range] for name, noise in starts.items()}
-    (equal, stuck), (apart, freed) = ([median(run[part][-1] for run in same) for part in (0, 1)] for same in runs.values())
+    (equal, stuck), (apart, freed) = (
+        [median(run[part][-1] for run in same) for part in (0, 1)] for same in runs.values()
+    )
     findings = [
         Finding(
             "Hidden units that start equal stay equal under gradient descent.",
             f"After {steps} steps their weights differ by {equal:.1g}, and the loss is {stuck:.2g}.",
             equal < 1e-6,
         ),
-        Finding("A small random start separates them.", f"They differ by {apart:.2g}, and the loss is {freed:.2g}.", apart > 0.1 and freed < stuck),
+        Finding(
+            "A small random start separates them.",
+            f"They differ by {apart:.2g}, and the loss is {freed:.2g}.",
+            apart > 0.1 and freed < stuck,
+        ),
     ]
     panels = [
-        Panel(title, "iterations", "", {name: (list(range(steps)), same[0][part]) for name, same in runs.items()}, log_y=bool(part))
+        Panel(
+            title,
+            "iterations",
+            "",
+            {name: (list(range(steps)), same[0][part]) for name, same in runs.items()},
+            log_y=bool(part),
+        )
         for part, title in enumerate(("Spread of the hidden weights", "Loss"))
     ]
-    return Outcome("Rumelhart, Hinton and Williams, Learning Internal Representations by Error Propagation, 1986", findings, panels)
+    return Outcome(
+        "Rumelhart, Hinton and Williams, Learning Internal Representations by Error Propagation, 1986", findings, panels
+    )

@@ -50,7 +50,9 @@ class TensorBatches:
     def __init__(self, x: Any, y: Any, batch_size: int | None, seed: int) -> None:
         self.x, self.y, self._seed = _as_tensor(x), _as_tensor(y), seed
         if not self.x.ndim or not self.y.ndim or len(self.x) != len(self.y) or not len(self.x):
-            raise ValueError(f"x and y need the same, non-zero number of rows: {tuple(self.x.shape)}, {tuple(self.y.shape)}.")
+            raise ValueError(
+                f"x and y need the same, non-zero number of rows: {tuple(self.x.shape)}, {tuple(self.y.shape)}."
+            )
         for name, values in (("x", self.x), ("y", self.y)):
             if values.is_floating_point() and not all(end.isfinite() for end in values.aminmax()):
                 raise ValueError(f"{name} holds NaN or infinite values. Fill them in, or drop those rows.")
@@ -74,7 +76,9 @@ class TensorBatches:
 class LoaderBatches:
     def __init__(self, loader: Iterable[Batch]) -> None:
         if isinstance(loader, Iterator):
-            raise ValueError("The batches are read once for each epoch, so give a DataLoader or a list, not an iterator.")
+            raise ValueError(
+                "The batches are read once for each epoch, so give a DataLoader or a list, not an iterator."
+            )
         self._loader = loader
         source = loader.dataset if isinstance(loader, DataLoader) else loader
         self.per_epoch = len(loader) if isinstance(source, Sized) and isinstance(loader, Sized) else None

@@ -68,7 +68,9 @@ class Comparison:
         """Validation error against seconds. Saved as well if `path` is given."""
         series: dict[str, Any] = {e.method: (e.curve_seconds, e.curve_val) for e in self.entries if e.curve_val}
         levels = {entry.method: median(entry.val) for entry in self.entries if not entry.curve_val}
-        figure = draw([Panel(f"{self.steps:,} steps each", "seconds", f"validation {self.measure}", series, levels=levels)])
+        figure = draw(
+            [Panel(f"{self.steps:,} steps each", "seconds", f"validation {self.measure}", series, levels=levels)]
+        )
         if path is not None:
             figure.savefig(path, dpi=150)
         return figure
@@ -121,7 +123,9 @@ def compare(
     return Comparison(entries, steps, target=target)
 
 
-def _enter(contest: Contest, name: str, lr: float | None, steps: int, trials: int, seeds: int, target: float | None) -> Entry:
+def _enter(
+    contest: Contest, name: str, lr: float | None, steps: int, trials: int, seeds: int, target: float | None
+) -> Entry:
     tuning = None
     if lr is None and name in ("lbfgs", "emsa", "msa"):  # These choose their own step length.
         lr = 1.0
@@ -138,5 +142,7 @@ def _enter(contest: Contest, name: str, lr: float | None, steps: int, trials: in
             entry.curve_val.append(score)
     for seed in range(seeds) if target is not None else ():
         needed = contest.steps_to(target or 0, name, lr, seed, steps, _LONGEST_BUDGET * steps)
-        entry.seconds_to_target.append(contest.result(name, lr, math.ceil(needed), seed).run.seconds if needed < math.inf else needed)
+        entry.seconds_to_target.append(
+            contest.result(name, lr, math.ceil(needed), seed).run.seconds if needed < math.inf else needed
+        )
     return entry

@@ -73,7 +73,9 @@ class Contest:
             raise KeyboardInterrupt
         assert run.best_val is not None
         on_test = scorer(model, self.test, resolve_loss(self.metric or self.loss), self.batch_size)
-        self._results[method, lr, steps, seed] = result = Result(run.best_val, on_test() if on_test else run.best_val, run)
+        self._results[method, lr, steps, seed] = result = Result(
+            run.best_val, on_test() if on_test else run.best_val, run
+        )
         return result
 
     def result(self, method: str, lr: float, steps: int, seed: int) -> Result:
@@ -81,7 +83,9 @@ class Contest:
 
     def tune(self, method: str, steps: int, trials: int, most: int | None = None, start: float | None = None) -> Tuning:
         """By validation score, on the first seed."""
-        return tune_rate(lambda lr: self.result(method, lr, steps, 0).val, start or self.methods[method].lr, trials, most)
+        return tune_rate(
+            lambda lr: self.result(method, lr, steps, 0).val, start or self.methods[method].lr, trials, most
+        )
 
     def steps_to(self, target: float, method: str, lr: float, seed: int, guess: int, most: int) -> float:
         """The budget, with the schedule fitted to it, that reaches `target` on test data; infinite if `most` does not.
@@ -101,6 +105,6 @@ class Contest:
             if short == 1:
                 return 1
             short, long = short // 2, short
-        if not (0 < error(long) and error(short) < math.inf):
+        if not (error(long) > 0 and error(short) < math.inf):
             return long
         return short * (long / short) ** (math.log(error(short) / target) / math.log(error(short) / error(long)))

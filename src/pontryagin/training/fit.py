@@ -120,7 +120,9 @@ def fit(
         run.stop_reason = "epochs"
     if run.stop_reason == "diverged" and progress:
         advice = "Raise rho or the regulariser" if stagewise else "Lower lr"
-        warnings.warn(f"Training diverged at step {run.steps}, and went back to step {run.best_step}. {advice}.", stacklevel=2)
+        warnings.warn(
+            f"Training diverged at step {run.steps}, and went back to step {run.best_step}. {advice}.", stacklevel=2
+        )
     return run
 
 

@@ -47,7 +47,10 @@ def fit_to_folder(
     if overwrite and workspace.output in source.resolve().parents:
         raise InputError(f"Overwriting {output} would delete the data inside it. Choose another -o.")
     problem = load_problem(source, reading, recipe.seed, test)
-    paths = {name: path and os.path.relpath(path.resolve(), workspace.output) for name, path in (("path", source), ("test", test))}
+    paths = {
+        name: path and os.path.relpath(path.resolve(), workspace.output)
+        for name, path in (("path", source), ("test", test))
+    }
     data = {**paths, "sha256": data_fingerprint(problem), **asdict(reading)}
     fingerprint = hashlib.sha256(repr((data["sha256"], problem.encoding, recipe)).encode()).hexdigest()
     if resume and is_run(output):
@@ -76,7 +79,11 @@ def fit_to_folder(
         "recipe": asdict(recipe),
         "fingerprint": fingerprint,
         "columns": [dict(zip(("name", "read_as", "detail"), row, strict=True)) for row in problem.encoding.describe()],
-        "rows": {"train": len(problem.train.x), "held_out": len(problem.test.x), "no_target": problem.rows_without_target},
+        "rows": {
+            "train": len(problem.train.x),
+            "held_out": len(problem.test.x),
+            "no_target": problem.rows_without_target,
+        },
         "validation_losses": trained.validation_losses,
         "chosen": str(trained.chosen),
         "members": len(trained.runs),

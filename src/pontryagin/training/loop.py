@@ -166,7 +166,13 @@ class Loop:
             self.team.copy_leader(self.model)
 
     def _fingerprint(self) -> list[Any]:
-        return [type(self.optimizer).__name__, self.budget.steps, self.budget.seconds, self.batches.per_epoch, self.team.size]
+        return [
+            type(self.optimizer).__name__,
+            self.budget.steps,
+            self.budget.seconds,
+            self.batches.per_epoch,
+            self.team.size,
+        ]
 
     def _save(self, path: Path) -> None:
         random = [self.team.gather(state) for state in RandomState(device_of(self.model)).states]

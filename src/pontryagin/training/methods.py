@@ -19,7 +19,9 @@ from pontryagin.optim.msa import EMSA, MSA
 def _groups(model: nn.Module, parameters: list[nn.Parameter], weight_decay: float) -> list[dict[str, Any]]:
     spared = spared_from_decay(model) if weight_decay else set()
     decayed = {"params": [p for p in parameters if p not in spared], "weight_decay": weight_decay}
-    return [g for g in (decayed, {"params": [p for p in parameters if p in spared], "weight_decay": 0.0}) if g["params"]]
+    return [
+        g for g in (decayed, {"params": [p for p in parameters if p in spared], "weight_decay": 0.0}) if g["params"]
+    ]
 
 
 class _KeepFloat32(TorchFunctionMode):
@@ -32,7 +34,7 @@ class _KeepFloat32(TorchFunctionMode):
 
 
 def _as_matrix(tensor: Tensor, weight: Tensor) -> Tensor:
-    """A convolution's filters as rows, in the order in which `weight` is stored, so that it is viewed and not copied."""
+    """A convolution's filters as rows, in the order that `weight` is stored in, so that it is viewed, not copied."""
     return (tensor if weight.is_contiguous() or weight.ndim == 2 else tensor.movedim(1, -1)).flatten(1)
 
 
@@ -99,7 +101,9 @@ METHODS = {
     "fast-emsa": Method(lambda model, lr, decay: FastEMSA(model, lr, weight_decay=decay), DEFAULT_LR, decoupled=True),
     "emsa": Method(lambda model, lr, decay: EMSA(model, lr=lr, weight_decay=decay), 1.0),
     "msa": Method(lambda model, lr, decay: MSA(model, lr=lr, weight_decay=decay), 1.0),
-    "gradient-msa": Method(lambda m, lr, decay: GradientMSA(m, lr, momentum=0.9, nesterov=True, weight_decay=decay), 0.01),
+    "gradient-msa": Method(
+        lambda m, lr, decay: GradientMSA(m, lr, momentum=0.9, nesterov=True, weight_decay=decay), 0.01
+    ),
     "sgd": Method(_peer(torch.optim.SGD), 0.03),
     "nesterov": Method(_peer(torch.optim.SGD, momentum=0.9, nesterov=True), 0.01),
     "adagrad": Method(_peer(torch.optim.Adagrad), 0.03),

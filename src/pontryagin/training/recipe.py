@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -20,6 +19,7 @@ from pontryagin.training.scores import outputs_of, target_loss
 
 CHECKPOINT_SECONDS = 2
 _LEAST_STEPS = 400
+_MEMORISING = 0.1  # Validation loss less training loss, where a constant guess has a loss of about 1
 _MAX_WEIGHTS = 200_000_000
 _COUPLED_DECAY = 1e-3  # Turns a decoupled weight decay into one of like strength for a term of the loss
 
@@ -44,9 +44,10 @@ class Recipe:
 class Candidate(NamedTuple):
     architecture: Architecture
     weight_decay: float
+    steps: int
 
     def __str__(self) -> str:
-        return f"{self.architecture}, weight decay {self.weight_decay:g}"
+        return f"{self.architecture}, weight decay {self.weight_decay:g}, {self.steps:,} steps"
 
 
 @dataclass
@@ -64,20 +65,35 @@ def candidates_for(problem: Problem, recipe: Recipe) -> list[Candidate]:
         raise InputError("A convolutional network needs images. For a table, use --network mlp or resnet.")
     width = 64 if len(problem.train.x) < 5000 else 128
     smooth, sturdy = Architecture("mlp", width, 3, "gelu"), Architecture("resnet", width, 3, "relu")
-    defaults = [Candidate(smooth, 0.1), Candidate(sturdy, 0.5)]
+    defaults = [(smooth, 0.1), (sturdy, 0.5)]
     if images and recipe.network in (None, "conv"):
-        defaults = [Candidate(Architecture("conv", 32, 2, "relu"), 0.1)]
+        defaults = [(Architecture("conv", 32, 2, "relu"), 0.1)]
     given: dict[str, Any] = {name: getattr(recipe, name) for name in ("width", "depth", "activation")}
     given = {name: value for name, value in (given | {"kind": recipe.network}).items() if value is not None}
     strength = 1 if METHODS[recipe.method].decoupled else _COUPLED_DECAY
     candidates = [
-        Candidate(replace(architecture, **given), decay * strength if recipe.weight_decay is None else recipe.weight_decay)
+        Candidate(
+            replace(architecture, **given),
+            decay * strength if recipe.weight_decay is None else recipe.weight_decay,
+            budget_for(problem, recipe)[0],
+        )
         for architecture, decay in defaults
     ]
     largest = candidates[0].architecture
     if largest.width * (largest.width * largest.depth + problem.train.x[0].size) > _MAX_WEIGHTS or largest.depth > 1000:
         raise InputError(f"The limits are {_MAX_WEIGHTS:,} weights and a depth of 1,000. Lower --width or --depth.")
     return list(dict.fromkeys(candidates))
+
+
+def gentler_than(candidate: Candidate, recipe: Recipe) -> list[Candidate]:
+    """Shorter or more strongly decayed fits, for data that `candidate` memorises. The user's own choices stand."""
+    return [
+        candidate._replace(
+            steps=recipe.steps or candidate.steps // shorter,
+            weight_decay=candidate.weight_decay * (stronger if recipe.weight_decay is None else 1),
+        )
+        for shorter, stronger in ((4, 4), (16, 1))
+    ]
 
 
 def budget_for(problem: Problem, recipe: Recipe) -> tuple[int, int, int]:
@@ -87,7 +103,7 @@ def budget_for(problem: Problem, recipe: Recipe) -> tuple[int, int, int]:
     steps = recipe.steps or max(_LEAST_STEPS, (4 if images else 2) * rows // batch)
     if recipe.method in ("emsa", "msa", "lbfgs"):  # An iteration of these costs ten or more ordinary steps.
         return recipe.steps or steps // 4, batch, recipe.ensemble or 1
-    return steps, batch, recipe.ensemble or (1 if images else 5 if steps <= 2 * _LEAST_STEPS else 2)
+    return steps, batch, recipe.ensemble or (1 if images else 4 if steps <= 2 * _LEAST_STEPS else 2)
 
 
 def new_network(problem: Problem, architecture: Architecture, seed: int) -> nn.Sequential:
@@ -109,7 +125,7 @@ def validation_split(problem: Problem, seed: int) -> tuple[Split, Split]:
 def train(problem: Problem, recipe: Recipe, device: torch.device, checkpoints: Path | None) -> Trained:
     """The held-out rows take no part. With `checkpoints`, a second call carries on where the first was stopped."""
     candidates, loss = candidates_for(problem, recipe), target_loss(problem.encoding.targets)
-    steps, batch, members = budget_for(problem, recipe)
+    _, batch, members = budget_for(problem, recipe)
 
     def fit_one(label: str, candidate: Candidate, data: Split, number: int) -> tuple[nn.Sequential, Run]:
         seed = recipe.seed * 1000 + number
@@ -120,7 +136,7 @@ def train(problem: Problem, recipe: Recipe, device: torch.device, checkpoints: P
                 tuple(data),
                 loss,
                 optimizer=lambda model: make_optimizer(recipe.method, model, recipe.lr, candidate.weight_decay),
-                steps=steps,
+                steps=candidate.steps,
                 batch_size=batch,
                 seed=seed,
                 checkpoint=checkpoints and checkpoints / f"{label.split(' of ')[0].replace(' ', '-')}.safetensors",
@@ -134,12 +150,27 @@ def train(problem: Problem, recipe: Recipe, device: torch.device, checkpoints: P
             raise InputError(f"Training by {recipe.method} diverged at step {run.steps}. {remedy}.")
         return network, run
 
-    losses = {}
+    losses: dict[Candidate, float] = {}
+
+    def choose(among: list[Candidate]) -> Candidate:
+        for candidate in among:
+            if candidate not in losses:
+                network, _ = fit_one(f"candidate {len(losses) + 1}", candidate, fitting, len(losses))
+                scores = [
+                    float(loss(*map(torch.from_numpy, (outputs_of(network, x), y)))) for x, y in (choosing, fitting)
+                ]
+                losses[candidate], gaps[candidate] = scores[0], scores[0] - scores[1]
+        return min(losses, key=losses.__getitem__)
+
+    chosen, gaps = candidates[0], dict[Candidate, float]()
     if len(candidates) > 1:
         fitting, choosing = validation_split(problem, recipe.seed)
-        for number, candidate in enumerate(candidates):
-            network, _ = fit_one(f"candidate {number + 1} of {len(candidates)}", candidate, fitting, number)
-            losses[str(candidate)] = float(loss(*map(torch.from_numpy, (outputs_of(network, choosing.x), choosing.y))))
-    chosen = candidates[int(np.argmin(list(losses.values()) or [0]))]
+        if gaps[chosen := choose(candidates)] > _MEMORISING:
+            chosen = choose(gentler_than(candidates[-1], recipe))
     fitted = [fit_one(f"member {n + 1} of {members}", chosen, problem.train, n) for n in range(members)]
-    return Trained(Ensemble([network for network, _ in fitted]).eval(), chosen, losses, [run for _, run in fitted])
+    return Trained(
+        Ensemble([network for network, _ in fitted]).eval(),
+        chosen,
+        {str(c): value for c, value in losses.items()},
+        [run for _, run in fitted],
+    )

@@ -94,7 +94,9 @@ def load_run(folder: str | Path) -> SavedRun:
     """Open a folder that `pontryagin fit` wrote."""
     folder = Path(folder)
     if not (folder / "run.json").is_file():
-        raise InputError(f"{folder} is not a run folder: it has no run.json. Give the folder that `pontryagin fit -o` wrote.")
+        raise InputError(
+            f"{folder} is not a run folder: it has no run.json. Give the folder that `pontryagin fit -o` wrote."
+        )
     damaged = f"The run folder {folder} is damaged: {{}}. Restore it from a copy, or fit again."
     try:
         record = json.loads((folder / "run.json").read_bytes())
@@ -119,5 +121,7 @@ def load_run(folder: str | Path) -> SavedRun:
 
 def check_not_an_input(output: Path, run: Path, data: Path | None) -> None:
     own = [run / name for name in ("run.json", "history.json", _WEIGHTS)]
-    if output.is_dir() or any(path and path.exists() and output.exists() and output.samefile(path) for path in (*own, data)):
+    if output.is_dir() or any(
+        path and path.exists() and output.exists() and output.samefile(path) for path in (*own, data)
+    ):
         raise InputError(f"{output} is a folder, the data or a part of the run. Choose another -o.")

@@ -25,7 +25,9 @@ def _held_out(run: SavedRun, folder: Path) -> Split:
         problem = load_problem(source, reading, run.summary["recipe"]["seed"], test)
         if data_fingerprint(problem) == data["sha256"]:
             return problem.test
-    raise InputError(f"The run's data at {source} has moved or changed. Give rows that it was not trained on with --data.")
+    raise InputError(
+        f"The run's data at {source} has moved or changed. Give rows that it was not trained on with --data."
+    )
 
 
 def inspect_run(folder: Path, data: Path | None = None) -> Report:
@@ -40,8 +42,12 @@ def inspect_run(folder: Path, data: Path | None = None) -> Report:
         else:
             errors.append(regression_errors(target.name, target.decode(actual[:, None]), target.decode(output)))
     rows = np.random.default_rng(0).permutation(len(x))[:512]
-    seen = examine(run.model.members[0], torch.from_numpy(x[rows]).float(), torch.from_numpy(y[rows]), target_loss(targets))
+    seen = examine(
+        run.model.members[0], torch.from_numpy(x[rows]).float(), torch.from_numpy(y[rows]), target_loss(targets)
+    )
     report = assemble(f"Report on {folder.resolve().name}", seen, run.histories[0], errors)
-    text = f"{run.summary['members']} × {run.summary['chosen']}. The curves and instruments above show the first network."
+    text = (
+        f"{run.summary['members']} × {run.summary['chosen']}. The curves and instruments above show the first network."
+    )
     report.sections.append(Section("The run", text, [("column", "read as", ""), *run.encoding.describe()]))
     return report

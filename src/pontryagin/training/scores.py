@@ -20,7 +20,9 @@ def target_loss(targets: list[Target]) -> Loss:
 
     def loss(output: Tensor, y: Tensor) -> Tensor:
         parts = zip(targets, output.split([target.width for target in targets], 1), y.unbind(1), strict=True)
-        each = [F.cross_entropy(z, v.long(), ignore_index=-2) if t.classes else F.mse_loss(z[:, 0], v) for t, z, v in parts]
+        each = [
+            F.cross_entropy(z, v.long(), ignore_index=-2) if t.classes else F.mse_loss(z[:, 0], v) for t, z, v in parts
+        ]
         return each[0] if len(each) == 1 else torch.stack(each).mean()
 
     return loss
@@ -49,7 +51,9 @@ class Score:
 
 def held_out_scores(problem: Problem, outputs: np.ndarray) -> list[Score]:
     scores, encoding = [], problem.encoding
-    for target, part, train, test in zip(encoding.targets, encoding.split(outputs), problem.train.y.T, problem.test.y.T, strict=True):
+    for target, part, train, test in zip(
+        encoding.targets, encoding.split(outputs), problem.train.y.T, problem.test.y.T, strict=True
+    ):
         if target.classes:
             guesses = part.argmax(1), np.bincount(train.astype(int)).argmax()
             scores.append(Score(target.name, "accuracy", *(float(np.mean(guess == test)) for guess in guesses)))

@@ -19,7 +19,9 @@ def save_checkpoint(state: Any, path: Path) -> None:
 
     def encode(value: Any) -> Any:
         if isinstance(value, Tensor):
-            tensors[key := str(len(tensors))] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            tensors[key := str(len(tensors))] = value.detach().to(
+                "cpu", copy=True, memory_format=torch.contiguous_format
+            )
             return {"tensor": key}
         if isinstance(value, dict):
             return {"dict": [[key, encode(item)] for key, item in value.items()]}

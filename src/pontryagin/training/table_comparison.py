@@ -39,7 +39,7 @@ def compare_on(
 
 
 def _boosting(problem: Problem, fitting: Split, choosing: Split, trials: int, seeds: int) -> Entry:
-    """One model for each target, with the same number of trials for its rate, and stopped on the same validation rows."""
+    """One model for each target, with as many trials for its rate, and stopped on the same validation rows."""
     targets, loss = problem.encoding.targets, target_loss(problem.encoding.targets)
 
     def run(rate: float, seed: int) -> tuple[float, float, float]:

@@ -31,7 +31,9 @@ class Workspace:
     def open(self, fingerprint: str, resume: bool) -> None:
         if resume and self._marker.exists():
             if json.loads(self._marker.read_bytes())["fingerprint"] != fingerprint:
-                raise InputError(f"The unfinished fit of {self._shown} has other data or options. Repeat those, or drop --resume.")
+                raise InputError(
+                    f"The unfinished fit of {self._shown} has other data or options. Repeat those, or drop --resume."
+                )
             return
         self.discard()
         write_json({"fingerprint": fingerprint}, self._marker)
