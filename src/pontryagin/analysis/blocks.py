@@ -79,15 +79,16 @@ def find_blocks(model: nn.Module, x: Tensor, blocks: Stages = None) -> list[Bloc
             raise ValueError(f"The block {unfit[0]!r} did not run, or does not keep its input's shape.")
         return list(kept.values())
 
+    def is_chain(module: nn.Module, inner: list[nn.Module]) -> bool:
+        alike = len(inner) > 1 and len(set(map(type, inner))) == 1 and not isinstance(module, Residual)
+        return alike and sums[module] in map(sums.get, inner)
+
     def within(parent: nn.Module) -> list[nn.Module]:
-        found, kinds = [], {type(child) for child in parent.children() if child in kept} - {nn.Sequential}
-        for child in parent.children():
-            # A block that changes shape, as at the start of a ResNet's stage, holds no blocks either.
-            odd_one_out = child not in kept and type(child) in kinds
-            inner = [] if odd_one_out else within(child)
-            chain = len(inner) > 1 and len(set(map(type, inner))) == 1 and sums[inner[-1]] == sums.get(child)
-            found += [child] if child in kept and (isinstance(child, Residual) or not chain) else inner
-        return found
+        inner = {child: within(child) for child in parent.children()}
+        whole = [child for child in inner if child in kept and not is_chain(child, inner[child])]
+        # A block that changes shape, as at the start of a ResNet's stage, holds no blocks either.
+        kinds = set(map(type, whole)) - {nn.Sequential}
+        return whole + [b for child in inner if child not in whole and type(child) not in kinds for b in inner[child]]
 
     chosen = set(within(model))
     return [block for module, block in kept.items() if module in chosen]

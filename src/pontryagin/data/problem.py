@@ -84,7 +84,7 @@ def load_problem(source: Any, reading: Reading, seed: int, test_source: Any = No
     usable = np.flatnonzero(np.all([has_value(table, name) for name in names], 0))
     if len(usable) < MIN_ROWS:
         raise InputError(
-            f"Only {len(usable)} rows have a value for {', '.join(map(repr, names))}. Give at least "
+            f"Only {len(usable)} rows have {', '.join(map(repr, names))}. Give at least "
             f"{MIN_ROWS}, or choose another --target."
         )
     from_folders = isinstance(data, Images) and data.files is not None

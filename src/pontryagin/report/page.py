@@ -35,7 +35,7 @@ class Section:
             figure, image = draw(self.panels), io.BytesIO()
             figure.savefig(image, format="png", dpi=120)
             described = escape("; ".join(panel.title for panel in self.panels))
-            source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
+            source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
             parts.append(f'<img width="{figure.get_figwidth() * 80:.0f}" alt="{described}" src="{source}">')
         if self.table:
             tags = ["th"] + ["td"] * (len(self.table) - 1)
