@@ -45,6 +45,7 @@ VARIANTS = {
     "upper-case header": CLEAN.replace("size,kind,price", "SIZE, Kind ,PRICE"),
     "units": CLEAN.replace("price\n", "price\nm,,EUR\n"),
     "thousands and currency": CLEAN.replace("1200.5", '"$1,200.50"').replace("-0.25", "−.25"),
+    "wide digits": CLEAN.replace("80", "８０"),
     "markers": CLEAN.replace("NA", "***"),
     "footer": CLEAN + "Total,,1283.6\nExported today\n",
     "repeated header": CLEAN.replace("NA", "size,kind,price\nNA"),

@@ -1,6 +1,7 @@
 """What the text in a cell means: missing, a number or a date, however it is spelled."""
 
 import re
+import unicodedata
 from typing import Literal
 
 import numpy as np
@@ -33,6 +34,7 @@ _DATE = (
 
 def bare_numbers(cells: pd.Series) -> pd.Series:
     """Without currency and per-cent signs or grouping spaces, and with every kind of minus as a hyphen."""
+    cells = cells.str.normalize("NFKC")
     cells = cells.str.replace(f"{_GROUPING}?{_UNITS}{_GROUPING}?", "", regex=True).str.replace("−", "-")
     for _ in range(2):  # Matches cannot overlap, so one pass takes every other space.
         cells = cells.str.replace(rf"(\d){_GROUPING}(\d\d\d)", r"\1\2", regex=True)
@@ -90,5 +92,5 @@ def to_days(cells: pd.Series, order: DateOrder | None) -> np.ndarray:
 
 def folded(text: str) -> str:
     """The form in which names and categories are compared."""
-    text = " ".join(text.split()).casefold()
+    text = " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
     return re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", text)

@@ -117,5 +117,5 @@ def _fit_features(encoding: Encoding, table: Table, dropped: list[str], rows: np
         raise InputError("No column is left to predict from. Check the separator, and that some column varies.")
     if 4 * len(table) * encoding.input_width > _MAX_INPUT_BYTES:
         raise InputError(
-            f"{len(table):,} rows of {encoding.input_width:,} inputs pass the limit of 8 GiB. Drop some columns or rows."
+            f"{len(table):,} rows of {encoding.input_width:,} inputs pass the limit of 8 GiB. Drop columns or rows."
         )

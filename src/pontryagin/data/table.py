@@ -81,7 +81,8 @@ class Table:
             return "number"
         numeric = cells.look_like_numbers(present)
         # A few numbers beside a word, as in "1, 2, 3, more", are categories. Many are a measurement with a stray cell.
-        if numeric.all() or (numeric.mean() > 0.8 and present[numeric].nunique() > _FEW_VALUES):
+        measured = present[numeric].nunique() > _FEW_VALUES or present[numeric].str.contains("[.,]").any()
+        if numeric.all() or (numeric.mean() > 0.8 and measured):
             return "number"
         return "date" if cells.look_like_dates(present).mean() > 0.8 else "text"
 

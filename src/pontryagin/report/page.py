@@ -55,7 +55,8 @@ class Report:
     def html(self) -> str:
         findings = "".join(f"<li>{escape(finding)}</li>" for finding in self.findings)
         return (
-            '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">\n'
+            '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
+            '<meta name="viewport" content="width=device-width">\n'
             f"<title>{escape(self.title)}</title><style>{_STYLE}</style>\n<h1>{escape(self.title)}</h1>\n"
             f"<h2>Findings</h2><ul>{findings}</ul>\n"
             + "\n".join(section.html() for section in self.sections)
