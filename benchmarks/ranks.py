@@ -54,7 +54,5 @@ if __name__ == "__main__":
     print(f"A sweep takes {sweep:.3g} s, and an all-reduce of the weights {traffic:.2g} s.")
     for method, seconds in modelled.items():
         gain = median_and_range([alone / shared for alone, shared in zip(one[method], two[method], strict=True)])
-        print(
-            f"{method}: {median(one[method]):.3g} s, then {median(two[method]):.3g} s (model {seconds:.3g}); gain {gain}"
-        )
+        print(f"{method}: {median(one[method]):.3g} s, {median(two[method]):.3g} s (model {seconds:.3g}); gain {gain}")
     save("ranks", {"one": one, "two": two, "modelled": modelled})

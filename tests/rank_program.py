@@ -60,6 +60,12 @@ if __name__ == "__main__":
     results = {"emsa": sharing("emsa"), "adam": sharing("adam")}
     rank = dist.get_rank()
     results["fast-emsa"], results["ddp"] = sharing("fast-emsa"), own_data_and_faults(rank)
+    x = torch.arange(8.0)[:, None]
+    seen = results["rows"] = []
+    pt.fit(nn.Linear(1, 1), torch.utils.data.TensorDataset(x, x), lambda out, y: seen.append(y) or out.sum(), steps=1)
+    results["uneven"] = pt.fit(nn.Linear(1, 1), [(x, x)] * (3 + rank), epochs=1).steps
+    pt.fit(own := nn.Linear(1, 1), (x, x * (2 * rank - 1)), optimizer=pt.FastEMSA(own, 1, distributed=False), steps=200)
+    results["alone"] = own.weight.item()
     results["unequal"] = refusal(lambda: train(model := mlp(), pt.EMSA(model), *regression(seed=rank), 1))
     results["fsdp"] = refusal(lambda: pt.FastEMSA(fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))))
     torch.save(results, f"{sys.argv[1]}/{rank}.pt")

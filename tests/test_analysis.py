@@ -139,7 +139,7 @@ def healthy():
 
 
 def findings(model, **options):
-    return "\n".join(pt.inspect(model, *regression(seed=1), **options).findings)
+    return "\n".join(pt.inspect(model, *(part.double().numpy() for part in regression(seed=1)), **options).findings)
 
 
 def test_a_healthy_network_has_no_findings(healthy):
@@ -155,6 +155,7 @@ def test_planted_faults_are_found(healthy):
     assert "saturated in layers 1 and 2" in findings(pt.initialise(pt.resnet_mlp(4, 1, 8, 2), "normal", bias=10.0))
     assert "Costates vanish below layer" in findings(pt.resnet_mlp(4, 1, 8, 12, activation=nn.Sigmoid, skip=False))
     assert "wrong from 0." in findings(with_wrong_backward())
+    assert "constant guess" in findings(mlp())
     assert "memorises" in findings(mlp(), history={"step": list(range(30)), "loss": [1.0] + [0.0] * 29})
     dead[0].weight.data[0] = math.nan
     assert findings(dead) == "Weights are NaN or infinite in 0.weight."

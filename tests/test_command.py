@@ -67,11 +67,36 @@ def test_a_table_from_fit_to_predict(command, shop):
     other.to_csv("other.csv", index=False, sep=";", decimal=",")
     pd.testing.assert_frame_equal(predictions(command, "run", "other.csv"), whole)
     other[:1].assign(Colour="mauve").to_csv("unseen.csv", index=False)
-    assert 4000 < predictions(command, "run", "unseen.csv")["price"].item() < 7000
+    with pytest.warns(UserWarning, match="mauve"):
+        assert 4000 < pt.load_run("run").predict("unseen.csv")["price"].item() < 7000
     other.drop(columns="Size").to_csv("short.csv", index=False)
     assert "'size'" in command("predict", "run", "short.csv", "-o", "none.csv", fails=True)
     assert not Path("none.csv").exists()
     assert "Choose another -o" in command("predict", "run", "shop.csv", "-o", "shop.csv", fails=True)
+
+
+def test_a_row_predicts_the_same_however_it_arrives(command):
+    rows = [
+        f"{n};{['Good', 'Average'][n % 2]};{n % 9 + 1}.{n:03};{n % 7},5;{n % 3 == 0};{n % 50}%;{n % 9}"
+        for n in range(99)
+    ]
+    Path("t.csv").write_text("\n".join([";state;km;mass;pool;rate;y", *rows]))
+    command("fit", "t.csv", "--task", "regression", "-o", "run", *QUICK)
+    run = pt.load_run("run")
+    row = {"state": "Average", "km": 4500, "mass": 5, "pool": 1, "rate": 0.45}
+    for text in ("state;km;mass;pool;rate\nGood;1;1;no;1%\n", "Good;;;;\n"):
+        Path("new.csv").write_text(text + "Average;4.500;5;yes;45%\n")
+        first, second = run.predict("new.csv")["y"]
+        assert second == pytest.approx(run.predict(row)["y"].item()) != first
+    gap = run.predict(row | {"mass": np.nan})["y"].item()
+    assert run.predict(row | {"mass": -200}, missing="-200")["y"].item() == gap != run.predict(row)["y"].item()
+    Path("link.csv").symlink_to("real.csv")
+    command("predict", "run", "new.csv", "-o", "link.csv")
+    assert len(pd.read_csv("real.csv")) == 2
+    for output in ("t.csv", "run/curves.png", "out.xlsx"):
+        assert "-o" in command("predict", "run", "new.csv", "-o", output, fails=True)
+    Path("run/notes.txt").touch()
+    assert "notes.txt" in command("fit", "t.csv", "-o", "run", "--overwrite", fails=True)
 
 
 def test_the_default_recipe_does_not_memorise_a_small_noisy_table(command):

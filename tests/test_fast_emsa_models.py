@@ -94,6 +94,37 @@ def test_what_has_no_gradient_does_not_move_and_holds_back_nothing():
     assert rules(optimizer)["frozen.weight"] == rules(optimizer)["odd.weight"] == "closed form"
 
 
+def test_an_unused_head_with_fewer_rows_does_not_shorten_steps(float64):
+    def forward(self, x):
+        output = self.net(x)
+        self.pooler(output[:, 0])
+        return output
+
+    x, models = torch.randn(4, 32, 4), (mlp(), Wired(forward, net=mlp(), pooler=nn.Linear(1, 1)))
+    for model in models:
+        train(model, pt.FastEMSA(model), x, x[..., :1].sin(), 20)
+    assert_same(models[0], models[1].net)
+
+
+def test_a_layer_whose_gradient_has_become_zero_rests():
+    optimizer = pt.FastEMSA(model := mlp())
+    train(model, optimizer, *regression(), 10)
+    before = flat(model)
+    train(model, optimizer, *regression(), 10, lambda output, _: 0 * output.sum())
+    assert torch.equal(flat(model), before)
+
+
+def test_complex_sparse_and_keyword_inputs_and_a_change_of_precision():
+    x, y = regression()
+    assert_all_train(nn.Linear(4, 1, dtype=torch.cfloat), x * 1j, y, loss=lambda out, t: (out - t).abs().mean())
+    assert_all_train(nn.Linear(4, 1), x.to_sparse(), y)
+    model = Wired(lambda self, x: self.fc(input=self.norm(x)), norm=nn.LayerNorm(4), fc=nn.Linear(4, 1))
+    optimizer = assert_all_train(model, x, y)
+    assert rules(optimizer)["fc.weight"] == "closed form"
+    losses = train(model.double(), optimizer, x.double(), y.double(), 20)
+    assert losses[-1] < losses[0]
+
+
 def test_every_kind_of_parameter_trains():
     class Doubled(nn.Linear):
         def forward(self, x):

@@ -73,6 +73,19 @@ def test_losses_never_broadcast():
         resolve_loss("cross_entropy")(output, classes)
 
 
+def test_class_probabilities_for_text_and_for_images():
+    logits, classes, loss = torch.randn(2, 3, 5), torch.randint(3, (2, 5)), resolve_loss("cross_entropy")
+    for output, target in ((logits, F.one_hot(classes, 3).mT), (logits.mT, F.one_hot(classes, 3))):
+        assert loss(output, target) == pytest.approx(F.cross_entropy(logits, classes))
+
+
+def test_a_validation_function_sees_evaluation_mode_and_training_goes_on_in_its_own():
+    model, modes = mlp(), []
+    model.register_forward_hook(lambda module, *_: modes.append(module.training))
+    pt.fit(model, regression(), val=lambda model: model(torch.zeros(4)).item() + (not model.eval()), steps=2)
+    assert modes == [False, True, False, True, False]
+
+
 def test_stop_rules():
     data, noise = regression(), (regression()[0], torch.randn(128, 1))
     reached = pt.fit(mlp(), data, val=data, target=0.05, val_every=1)
@@ -126,6 +139,8 @@ def test_a_checkpoint_carries_on_bit_for_bit(method, tmp_path):
     assert run.history["loss"] == unbroken.history["loss"]
     with pytest.raises(ValueError, match="another method, budget"):
         fit("mse", steps=13, checkpoint=tmp_path / "c")
+    with pytest.raises(ValueError, match="data"):
+        pt.fit(whole, regression(seed=2), optimizer=method, batch_size=50, steps=12, checkpoint=tmp_path / "c")
 
 
 @pytest.mark.parametrize("make", [pt.MSA, lambda model: torch.optim.SGD(model.parameters(), 100)])
@@ -164,6 +179,8 @@ def test_bad_arguments():
         ((x, y), {"optimizer": "adom"}, "Unknown method"),
         ((x, y), {"optimizer": pt.FastEMSA(mlp())}, "none of this model's"),
         (iter([(x, y)]), {}, "not an iterator"),
+        ((x, ["a"] * len(x)), {}, "must hold numbers"),
+        ((x, y + 2), {"loss": "binary_cross_entropy"}, "from 0 to 1"),
         ([], {}, "no batches"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -214,8 +214,58 @@ def test_copies_are_independent_and_need_no_package(make, float64):
     assert_same_as_plain(make, step, steps=3)
 
 
-def test_a_copy_of_model_and_optimizer_together_carries_on():
-    optimizer = pt.FastEMSA(model := mlp())
+@both
+def test_a_model_that_owns_its_optimizer_can_be_copied(make):
+    model = mlp()
+    model.optimizer = make(model)
+    train(model, model.optimizer, *regression(), 5)
+    twin, before = copy.deepcopy(model), flat(model)
+    losses = train(twin, twin.optimizer, *regression(), 9)
+    assert losses[-1] < losses[0]
+    assert torch.equal(flat(model), before)
+
+
+def test_blocks_compiled_one_by_one_share_a_graph():
+    torch.compiler.reset()
+    optimizer = pt.FastEMSA(model := pt.resnet_mlp(4, 1, 8, 11))
+    for block in model[1:-1]:
+        block.compile(backend="aot_eager", fullgraph=True)
+    train(model, optimizer, *regression(), 3)
+    assert set(rules(optimizer).values()) == {"closed form"}
+
+
+def test_passes_that_reach_no_weight_keep_nothing_alive():
+    model, (x, y) = nn.ModuleList([mlp()]), regression()
+    optimizer, counts = pt.FastEMSA(model), []
+    for _ in range(2):
+        for _ in range(30):
+            optimizer.zero_grad()
+            (slope,) = torch.autograd.grad(F.mse_loss(model[0](x), y), model[0][0].weight, create_graph=True)
+            slope.square().sum().backward()
+            optimizer.step()
+        optimizer._recorder.sampling = True
+        for _ in range(10):
+            probe = x.clone().requires_grad_()
+            torch.autograd.grad(model[0](probe).sum(), probe)
+        gc.collect()
+        counts.append(sum(type(item).__name__ == "_Use" for item in gc.get_objects()))
+    assert counts[1] <= counts[0] < 20
+
+
+def test_a_refilled_input_buffer(float64):
+    def step(model, optimizer, x, y):
+        optimizer.zero_grad()
+        buffer = torch.empty(16, 4)
+        for part, target in zip(x.split(16), y.split(16), strict=True):
+            (F.mse_loss(model(buffer.copy_(part)), target) / 2).backward()
+        optimizer.step()
+
+    assert_same_as_plain(pt.FastEMSA, step)
+
+
+@both
+def test_a_copy_of_model_and_optimizer_together_carries_on(make):
+    optimizer = make(model := mlp())
     train(model, optimizer, *regression(), 5)
     twin, twins_optimizer = copy.deepcopy((model, optimizer))
     assert train(model, optimizer, *regression(), 9) == train(twin, twins_optimizer, *regression(), 9)

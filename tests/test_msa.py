@@ -254,6 +254,18 @@ def test_bad_batches_are_skipped():
     assert_same(model, network(), 0)
 
 
+def test_automatic_rho_refuses_gradients_from_outside_its_closure():
+    (x, y), optimizer = regression(), pt.EMSA(model := network())
+
+    def closure():
+        (loss := F.mse_loss(model(x), y)).backward()
+        return loss
+
+    closure()
+    with pytest.raises(ValueError, match="earlier batches"):
+        optimizer.step(closure)
+
+
 def test_what_cannot_work_is_refused_with_the_reason():
     tied, (x, y) = mlp(), regression()
     tied[4].weight = tied[2].weight

@@ -33,6 +33,9 @@ def test_two_ranks(tmp_path, float64):
         assert torch.equal(first[name], second[name]), name
     for name, tolerance in (("emsa", 1e-7), ("adam", 1e-7), ("fast-emsa", 0.02)):
         torch.testing.assert_close(first[name], sharing(name), rtol=0, atol=tolerance)
+    assert sorted(torch.cat(first["rows"] + second["rows"]).flatten().tolist()) == list(range(8))
+    assert first["uneven"] == second["uneven"] == 3
+    assert (first["alone"], second["alone"]) == pytest.approx((-1, 1), abs=0.1)
     assert "same model and batches" in first["unequal"]
     assert "FSDP" in first["fsdp"]
 

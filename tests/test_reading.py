@@ -78,6 +78,16 @@ def test_headers_that_are_numbers_or_absent(read):
     assert len(read("10,20\n1,2\n3,4\n", header=True)) == 2
 
 
+def test_sums_without_a_label_and_codes_that_look_missing(read):
+    table = read("region,a,b\n" + "EU,1,2\nNA,3,4\nAPAC,5,6\n" * 3 + ",27,36\n")
+    assert table.texts("region").tolist() == ["EU", "NA", "APAC"] * 3
+
+
+def test_months_and_times_of_day(read):
+    table = read("month,time\n1970-02,06:00\nMar 1970,6:00 PM\n")
+    assert [table.days(name)[0].tolist() for name in table.names] == [[31, 59], [0.25, 0.75]]
+
+
 def test_a_missing_marker_matches_however_it_is_written(read):
     values = read("a;b\n-200,0;1\n-200;2\n3,5;3\n", missing=("-200",)).numbers("a")
     np.testing.assert_array_equal(values, [np.nan, np.nan, 3.5])
@@ -145,6 +155,7 @@ def test_nothing_is_unpickled(tmp_path):
         ("y", range(10), "classification"),
         ("y", [2, 4], "classification"),
         ("class", [10, 20, 50], "classification"),
+        ("prototype_cost", [10, 20, 50], "regression"),
         ("quality", range(3, 9), "regression"),
         ("y", [0.5, 1, 2], "regression"),
         ("visits", [0] * 30 + [1] * 20 + [2] * 9 + [3, 3, 4, 5, 6], "regression"),

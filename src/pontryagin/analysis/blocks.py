@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pontryagin.control.replay import undisturbed
+from pontryagin.control.replay import evaluating
 from pontryagin.control.stages import Stages, find_stages
 from pontryagin.models.residual import Residual
 
@@ -26,13 +26,6 @@ class Block:
 
 def state_in(output: Any) -> Any:
     return output[0] if isinstance(output, tuple) and output else output
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    with undisturbed(model):
-        model.eval()
-        yield
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from pontryagin.analysis.blocks import evaluating, find_blocks
+from pontryagin.analysis.blocks import find_blocks
 from pontryagin.analysis.gradient_check import GradientCheck, check_gradients
 from pontryagin.analysis.hessian import Curvature, curvature
 from pontryagin.analysis.paths import PathGradients, path_gradients
@@ -14,7 +14,9 @@ from pontryagin.analysis.shattering import GradientCorrelation, gradient_correla
 from pontryagin.analysis.stage_health import StageHealth, stage_health
 from pontryagin.analysis.surgery import Lesion, Reorder, lesion, reorder
 from pontryagin.control.losses import Loss, resolve_loss
+from pontryagin.control.replay import evaluating
 from pontryagin.control.stages import Stages
+from pontryagin.control.tensors import takes_arrays
 
 _ROWS = 512
 _ROWS_FOR_CURVATURE = 128
@@ -90,6 +92,7 @@ def _listed(names: list[str], noun: str = "") -> str:
     return f"{noun}{'s' * (len(names) > 1)} {text}" if noun else text
 
 
+@takes_arrays
 def examine(model: nn.Module, x: Tensor, y: Tensor, loss: str | Loss = "mse", *, blocks: Stages = None) -> Examination:
     """In evaluation mode, on at most 512 rows drawn at random."""
     rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_ROWS]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pontryagin.analysis.flat_loss import FlatLoss
 from pontryagin.control.losses import Loss
+from pontryagin.control.tensors import takes_arrays
 
 _STEPS = (1e-5, 1e-7, 1e-3, 1e-9)
 _NUDGE = 1e-3
@@ -29,6 +30,7 @@ class GradientCheck:
         return not self.failed
 
 
+@takes_arrays
 def check_gradients(
     model: nn.Module, x: Tensor, y: Tensor, loss: str | Loss = "mse", *, tolerance: float = 1e-3, directions: int = 3
 ) -> GradientCheck:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pontryagin.analysis.flat_loss import FlatLoss
 from pontryagin.control.losses import Loss
+from pontryagin.control.tensors import takes_arrays
 
 _DENSE_UP_TO = 30
 
@@ -23,6 +24,7 @@ class Curvature:
     verdict: str
 
 
+@takes_arrays
 def curvature(
     model: nn.Module, x: Tensor, y: Tensor, loss: str | Loss = "mse", *, tolerance: float = 1e-4, near: float = 1e-3
 ) -> Curvature:

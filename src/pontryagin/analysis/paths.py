@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pontryagin.analysis.blocks import Block, evaluating, rewired, some_blocks, state_in
+from pontryagin.analysis.blocks import Block, rewired, some_blocks, state_in
 from pontryagin.control.losses import Loss, resolve_loss
+from pontryagin.control.replay import evaluating
 from pontryagin.control.stages import Stages
+from pontryagin.control.tensors import takes_arrays
 
 
 @dataclass
@@ -33,6 +35,7 @@ class PathGradients:
         return torch.tensor(logs, dtype=torch.float64).softmax(0).nan_to_num(0).tolist()
 
 
+@takes_arrays
 def path_gradients(
     model: nn.Module, x: Tensor, y: Tensor, loss: str | Loss = "mse", *, blocks: Stages = None, samples: int = 16
 ) -> PathGradients:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from pontryagin.analysis.blocks import evaluating, find_blocks, removed
+from pontryagin.analysis.blocks import find_blocks, removed
 from pontryagin.analysis.surgery import spread_counts
+from pontryagin.control.replay import evaluating
 from pontryagin.control.stages import Stages
 
 

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pontryagin.analysis.blocks import evaluating, some_blocks, state_in
+from pontryagin.analysis.blocks import some_blocks, state_in
 from pontryagin.control.losses import Loss, resolve_loss
+from pontryagin.control.replay import evaluating
 from pontryagin.control.stages import Stages, find_stages, names_of
+from pontryagin.control.tensors import takes_arrays
 
 _OFF_BELOW = {"relu": 0.0, "relu6": 0.0, "gelu": -3.0, "silu": -5.0}
 _FLAT_BEYOND = {"tanh": 2.5, "sigmoid": 5.0}  # Where under 3% of the greatest slope is left
@@ -58,6 +60,7 @@ class _Units(TorchFunctionMode):
         return float(torch.cat(flags).float().mean()) if flags else 0.0
 
 
+@takes_arrays
 def stage_health(
     model: nn.Module, x: Tensor, y: Tensor, loss: str | Loss = "mse", *, stages: Stages = None
 ) -> list[StageHealth]:

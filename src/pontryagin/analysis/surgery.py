@@ -8,9 +8,11 @@ from statistics import fmean
 import torch
 from torch import Tensor, nn
 
-from pontryagin.analysis.blocks import Block, evaluating, removed, rewired, some_blocks
+from pontryagin.analysis.blocks import Block, removed, rewired, some_blocks
 from pontryagin.control.losses import Loss, resolve_loss
+from pontryagin.control.replay import evaluating
 from pontryagin.control.stages import Stages
+from pontryagin.control.tensors import takes_arrays
 
 _MOST_COUNTS = 12
 
@@ -42,6 +44,7 @@ def spread_counts(most: int) -> list[int]:
 
 
 @torch.no_grad()
+@takes_arrays
 def lesion(
     model: nn.Module,
     x: Tensor,
@@ -73,6 +76,7 @@ def lesion(
 
 
 @torch.no_grad()
+@takes_arrays
 def reorder(
     model: nn.Module, x: Tensor, y: Tensor, loss: str | Loss = "mse", *, blocks: Stages = None, samples: int = 5
 ) -> Reorder:

@@ -8,6 +8,7 @@ from typer import Option, echo
 
 from pontryagin.cli import options
 from pontryagin.cli.fit import describe
+from pontryagin.data.errors import InputError
 from pontryagin.data.problem import load_problem
 from pontryagin.training.comparison import DEFAULT_METHODS
 from pontryagin.training.devices import usable_device
@@ -44,6 +45,8 @@ def compare(
     """Run several optimizers on your data, with the same network, batches, schedule and tuning budget."""
     from pontryagin.training.table_comparison import compare_on
 
+    if output is not None and output.is_file():
+        raise InputError(f"{output} is a file. Give -o a folder.")
     problem = load_problem(data, options.reading(target, drop, task, missing, decimal, dates, header), seed, test)
     describe(problem, to_stderr=as_json)
     recipe = Recipe("fast-emsa", network, width, depth, activation, steps=steps, batch_size=batch_size, seed=seed)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option, echo
 
 from pontryagin.cli import options
-from pontryagin.training.run_folder import check_not_an_input
+from pontryagin.training.run_folder import REPORT, check_output
 
 
 def inspect(
@@ -17,8 +17,8 @@ def inspect(
     """Examine a trained run, and write an HTML report."""
     from pontryagin.training.run_report import inspect_run
 
-    output = output or run / "report.html"
-    check_not_an_input(output, run, data)
+    output = output or run / REPORT
+    check_output(output, ".html", run, data)
     report = inspect_run(run, data)
     report.save(output)
     echo(f"{report}\nWrote {output}.")

@@ -1,6 +1,7 @@
 """The entry point, which turns the errors that a user can mend into one line."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Annotated
@@ -34,7 +35,9 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="pontryagin")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: typer.echo(printable(f"warning: {message}"), err=True)
+            app(arguments, prog_name="pontryagin")
     except (ValueError, FloatingPointError) as error:
         message = str(error)
     except OSError as error:

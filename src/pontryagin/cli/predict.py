@@ -9,7 +9,7 @@ from pontryagin.cli import options
 from pontryagin.data.output import to_csv
 from pontryagin.models.atomic import replaced_atomically
 from pontryagin.training.devices import usable_device
-from pontryagin.training.run_folder import check_not_an_input, load_run
+from pontryagin.training.run_folder import check_output, load_run
 
 
 def predict(
@@ -23,9 +23,9 @@ def predict(
     device: options.Device = "cpu",
 ) -> None:
     """Predict each row of a table, or each image, with a trained run."""
-    saved = load_run(run)
+    saved, output = load_run(run), None if output == Path("-") else output
     if output is not None:
-        check_not_an_input(output, run, data)
+        check_output(output, ".csv", run, data)
     saved.model.to(usable_device(device))
     predictions = saved.predict(data, missing=tuple(missing or ()), decimal=decimal, dates=dates, header=header)
     if output is None:

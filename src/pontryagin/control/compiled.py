@@ -25,10 +25,10 @@ class CompiledTap:
         return _Tap.apply(x.detach(), z, self.number)
 
 
-@torch.library.custom_op("pontryagin::report_costate", mutates_args=())
+@torch.library.custom_op("pontryagin::report_costate", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _report_costate(x: Tensor, z: Tensor, costate: Tensor, number: Tensor) -> Tensor:
     if tap := _taps.get(int(number)):
-        tap.receive(x.clone(), z, costate)  # The compiled graph reuses its buffers.
+        tap.receive(x, z, costate)
     return costate.clone()
 
 

@@ -100,7 +100,7 @@ def find_affine_layers(model: nn.Module) -> list[AffineLayer]:
         if not all(map(_is_affine, modules)) or any(named.get("weight") is not weight for named in own):
             continue
         kinds = {(_is_transposed_dense(m), isinstance(m, _CONVOLUTIONS), getattr(m, "groups", 1)) for m in modules}
-        if len(kinds) > 1:
+        if len(kinds) > 1 or weight.is_complex():
             continue
         bias = own[0].get("bias")
         if bias is not None and owners[bias] != modules:

@@ -28,7 +28,9 @@ def cross_entropy(output: Tensor, target: Tensor) -> Tensor:
     if output.shape[1:].numel() == 1:
         raise ValueError("cross_entropy needs one output for each class. For a single one, use binary_cross_entropy.")
     if target.shape == output.shape:
-        return F.cross_entropy(output, target.to(output.dtype))
+        along_last = output.ndim == 2 or bool(((target.sum(-1) - 1).abs() < 0.02).all())
+        output, target = (part.flatten(0, -2) if along_last else part for part in (output, target.to(output.dtype)))
+        return F.cross_entropy(output, target)
     if target.is_floating_point() and not target.equal(target.round()):
         raise ValueError("cross_entropy needs whole class numbers as targets, or one probability for each class.")
     if target.shape in (output.shape[:-1], (*output.shape[:-1], 1)):
@@ -40,6 +42,8 @@ def binary_cross_entropy(output: Tensor, target: Tensor) -> Tensor:
     """One sigmoid cross-entropy for each class, against a 0 or 1 for each, or against class numbers."""
     if output.ndim == 2 and output.shape[1] > 1 and target.numel() == len(output):
         target = F.one_hot(target.flatten().long(), output.shape[1])
+    if ((target < 0) | (target > 1)).any():
+        raise ValueError("binary_cross_entropy needs targets from 0 to 1. Recode the two labels as 0 and 1.")
     return F.binary_cross_entropy_with_logits(output, _shaped_like(output, target))
 
 

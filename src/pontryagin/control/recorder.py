@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +39,6 @@ class _Use:
     count: int
     backward: bool = False
     call_inputs: Tensor | None = None  # Set on derived uses only
-    arrived: Tensor | None = None
 
     def far_side(self, gradient: Tensor) -> Tensor:
         gradient = gradient.detach()
@@ -77,16 +77,19 @@ class Recorder:
         self.witnessed: Tensor | None = None
         self._arrivals: dict[AffineLayer, int] = {}
         self._rows_run: dict[AffineLayer, int] = {}
-        self._staged: dict[AffineLayer, dict[_Use, Tensor]] = {}
+        # Held weakly, so that what a pass without weight gradients staged goes with its graph.
+        self._staged: dict[AffineLayer, WeakKeyDictionary[_Use, Tensor]] = {}
         self._committing: set[AffineLayer] = set()
         self._handles: list[RemovableHandle] = []
-        self._taps = {}
+        self._arrived: dict[_Use, Tensor] = {}
+        self._compiled_uses: dict[AffineLayer, list[_Use]] = {}
         for layer in layers:
             for module in layer.modules:
-                self._taps[module] = CompiledTap(partial(self._record_compiled, layer, module))
+                tap = CompiledTap(partial(self._record_compiled, layer, module))
+                on_output = LocalHook(partial(self._on_output, layer, tap))
                 self._handles += [
                     module.register_forward_pre_hook(LocalHook(self._alias_input)),
-                    module.register_forward_hook(LocalHook(partial(self._on_output, layer)), prepend=True),
+                    module.register_forward_hook(on_output, prepend=True, with_kwargs=True),
                 ]
         self._handles.append(model.register_forward_pre_hook(LocalHook(self._drop_staged)))
 
@@ -97,49 +100,58 @@ class Recorder:
         flat = layer.weight.grad.detach().flatten()
         return flat[:: 1 + len(flat) // _WITNESSED_ENTRIES].to(working_dtype(flat), copy=True)
 
-    @property
-    def most_rows(self) -> int | None:
-        """A bound on this step's rows at the last layer, known on every step: it counts passes with no backward too."""
-        return next(reversed(self._rows_run.values()), None)
+    def most_rows(self, layer: AffineLayer) -> int | None:
+        """A bound on a layer's rows in this step, known on every step: it counts passes with no backward too."""
+        return self._rows_run.get(layer)
 
     def clear(self) -> None:
         self.samples, self.last_layer, self.witnessed, self._arrivals = {}, None, None, {}
 
     def begin_step(self, sampling: bool, salt: int) -> None:
         self.clear()
-        self._staged.clear()
+        self._drop_staged()
         self.sampling, self.salt, self._rows_run, self.saw_empty_batch = sampling, salt, {}, False
 
     def remove(self) -> None:
+        self.begin_step(sampling=False, salt=0)
         for handle in self._handles:
             handle.remove()
 
     def _drop_staged(self, *_: Any) -> None:
         # Left by a pass that computed no weight gradient, such as the search for an adversarial input.
         if not torch.compiler.is_compiling():
-            self._staged.clear()
+            self._staged, self._arrived, self._compiled_uses = {}, {}, {}
 
     def _alias_input(self, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """A view of the input receives the costate that this layer alone hands back."""
         if torch.compiler.is_compiling() or not (self.sampling and self.follows_derivatives and arguments):
             return None
-        return (arguments[0].view_as(arguments[0]), *arguments[1:])
+        x = arguments[0]
+        return (x.view_as(x), *arguments[1:]) if x.requires_grad and x.layout == torch.strided else None
 
-    def _on_output(self, layer: AffineLayer, module: nn.Module, arguments: tuple[Any, ...], z: Tensor) -> Tensor | None:
-        if not (z.requires_grad and arguments and layer.weight.requires_grad):
+    def _on_output(
+        self, layer: AffineLayer, tap: CompiledTap, module: Any, arguments: Any, keywords: dict[str, Any], z: Tensor
+    ) -> Tensor | None:
+        if not (z.requires_grad and module.weight.requires_grad):
             return None
+        x = arguments[0] if arguments else next(iter(keywords.values()))
         if torch.compiler.is_compiling():
-            return None if torch.compiler.is_exporting() else self._taps[module](arguments[0], z)
-        if z.is_nested or torch.func.debug_unwrap(z) is not z or not (self._count(layer, z) and self.sampling):
+            return None if torch.compiler.is_exporting() else tap(x, z)
+        # Sparse inputs, other devices' replicas, traces and torch.func's wrapped tensors go unsampled.
+        plain = x.layout == torch.strided and not x.is_nested and z.device == layer.weight.device
+        if not plain or torch.jit.is_tracing() or torch.func.debug_unwrap(z) is not z:
+            return None
+        if not (self._count(layer, z) and self.sampling):
             return None
         if not layer.convolution and z.ndim != 2:
             z = z.clone()  # This output is a view, whose hooks are lost if an in-place operation follows.
-        self._watch(self._call(layer, module, arguments[0], z), arguments[0], z)
+        self._watch(self._call(layer, module, x, z), x, z)
         return z
 
     def _record_compiled(self, layer: AffineLayer, module: nn.Module, x: Tensor, z: Tensor, costate: Tensor) -> None:
         if self._count(layer, z) and self.sampling:
-            self._stage(self._call(layer, module, x, z), costate.clone())
+            self._compiled_uses.setdefault(layer, []).append(use := self._call(layer, module, x, z))
+            self._stage(use, costate.clone())
 
     def _count(self, layer: AffineLayer, z: Tensor) -> int:
         count = layer.count_rows(z)
@@ -153,7 +165,7 @@ class Recorder:
         count, dtype = layer.count_rows(z), working_dtype(layer.weight)
         keys, index = choose_rows(earlier.calls.count if earlier and earlier.calls else 0, count, self.salt)
         index = None if index is None else index.to(z.device, non_blocking=True)
-        inputs = layer.input_rows(module, x.detach(), index).to(dtype)
+        inputs = layer.input_rows(module, x.detach(), index).to(dtype, copy=index is None)
         outputs = layer.output_rows(z.detach(), index).to(dtype).square().mean((1, 2))
         return _Use(layer, module, inputs, outputs, keys, index, count)
 
@@ -172,11 +184,11 @@ class Recorder:
         if not self.follows_derivatives:
             self.follows_derivatives = True
             return None
-        use.arrived = gradient.view_as(gradient)
-        return use.arrived
+        self._arrived[use] = gradient.view_as(gradient)
+        return self._arrived[use]
 
     def _on_operand_gradient(self, use: _Use, gradient: Tensor | None) -> None:
-        arrived, use.arrived = use.arrived, None
+        arrived = self._arrived.pop(use, None)
         if arrived is not None and gradient is not None and gradient.requires_grad:
             self._watch(use.reversed(arrived), arrived, gradient)
 
@@ -191,7 +203,7 @@ class Recorder:
             self._committing.add(layer)
             self._handles.append(layer.weight.register_post_accumulate_grad_hook(partial(self._commit, layer)))
         self._note_arrival(use)
-        self._staged.setdefault(layer, {})[use] = gradient
+        self._staged.setdefault(layer, WeakKeyDictionary())[use] = gradient
 
     def _forget_if_zeroed(self, current: AffineLayer) -> None:
         """Samples whose gradient the user has thrown away, as after a step that `GradScaler` skipped, go with it."""
@@ -202,11 +214,12 @@ class Recorder:
             self.clear()
 
     def _commit(self, layer: AffineLayer, _: Tensor) -> None:
-        if layer not in self._staged:
+        if not self._staged.get(layer):
             return
         sample = self.samples.setdefault(layer, Sample())
         for use, gradient in self._staged.pop(layer).items():
             sample.add(use.rows(gradient), derived=use.call_inputs is not None)
+        self._compiled_uses.pop(layer, None)
         self.last_layer = min(self.last_layer or layer, layer, key=lambda seen: self._arrivals.get(seen, math.inf))
         if layer is self.last_layer:
             self.witnessed = self.witness(layer)

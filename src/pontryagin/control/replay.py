@@ -52,3 +52,10 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
             module.training = training
         for buffer, saved in buffers.items():
             buffer.data.copy_(saved)  # Through .data, so that a graph that saved the buffer stays valid.
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    with undisturbed(model):
+        model.eval()
+        yield

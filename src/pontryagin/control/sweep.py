@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -28,18 +29,17 @@ class Call:
 class Sweep:
     """Collects `calls` for each stage, last stage first. A call counts once its gradient has reached `.grad`."""
 
-    def __init__(self, model: nn.Module, stages: dict[nn.Module, str]) -> None:
+    def __init__(self, stages: dict[nn.Module, str]) -> None:
         self.calls: dict[nn.Module, list[Call]] = {}
         self._names = stages
         self._recording = True
         self._entered: dict[nn.Module, tuple[Tensor, Any, RandomState]] = {}
-        self._staged: dict[nn.Module, dict[object, Call]] = {}
+        # Held weakly, so that what a pass without weight gradients staged goes with its graph.
+        self._staged: dict[nn.Module, WeakKeyDictionary[object, Call]] = {}
         self._committing: set[Tensor] = set()
         self._witness: tuple[Tensor, Tensor] | None = None
-        drop, enter, leave = (
-            LocalHook(torch.compiler.disable(h)) for h in (self._drop_staged, self._enter, self._leave)
-        )
-        self._handles: list[RemovableHandle] = [model.register_forward_pre_hook(drop)]
+        enter, leave = (LocalHook(torch.compiler.disable(hook)) for hook in (self._enter, self._leave))
+        self._handles: list[RemovableHandle] = []
         for stage in stages:
             self._handles.append(stage.register_forward_pre_hook(enter, with_kwargs=True))
             self._handles.append(stage.register_forward_hook(leave))
@@ -64,9 +64,6 @@ class Sweep:
         if self._witness is None or self._witness[0].grad is None:
             return 1.0
         return float((self._witness[0].grad.abs().sum() / self._witness[1]).nan_to_num(1, 1, 1))
-
-    def _drop_staged(self, *_: Any) -> None:
-        self._staged.clear()
 
     def _enter(self, stage: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if not (self._recording and torch.is_grad_enabled()):
@@ -102,12 +99,12 @@ class Sweep:
             return
         if self._witness is not None and self._witness[0].grad is None:
             self.clear()  # The user has thrown that gradient away.
-        self._staged.setdefault(stage, {})[call] = call(gradient.detach().clone())
+        self._staged.setdefault(stage, WeakKeyDictionary())[call] = call(gradient.detach().clone())
 
     def _commit(self, stage: nn.Module, parameter: Tensor) -> None:
         if not self._recording:
             return
-        if stage in self._staged:
+        if self._staged.get(stage):
             self.calls.setdefault(stage, []).extend(self._staged.pop(stage).values())
         if parameter.grad is not None and (self._witness is None or self._witness[0] is parameter):
             self._witness = parameter, parameter.grad.detach().abs().sum()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pontryagin.control.losses import Loss, resolve_loss
 from pontryagin.control.replay import undisturbed
 from pontryagin.control.stages import Stages, find_stages, names_of
+from pontryagin.control.tensors import takes_arrays
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Trajectory:
     loss: float
 
 
+@takes_arrays
 def trajectory(model: nn.Module, x: Tensor, y: Tensor, loss: str | Loss = "mse", stages: Stages = None) -> Trajectory:
     """Sweep states forward and costates backward. The model, its gradients and its buffers stay as they were.
 

@@ -12,21 +12,23 @@ from pontryagin.data.errors import InputError
 Decimal = Literal["point", "comma"]
 DateOrder = Literal["day-first", "month-first"]
 
-MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat", "?", "\\n", "missing"}
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "?", "\\n"}
 # These can be real categories, so they mean missing among numbers and dates only.
-NOT_A_NUMBER = r"(?i)none|nil|unknown|n\.?[ad]\.?|[+-]?inf(?:inity)?|#[a-z/0]+[!?]|[-–—*._]+"
+NOT_A_NUMBER = r"(?i)none|nil|nat|missing|unknown|n\.?[ad]\.?|[+-]?inf(?:inity)?|#[a-z/0]+[!?]|[-–—*._]+"
 
-_UNITS = "[$€£¥%]"
+_UNITS = r"(?:[A-Z]{0,2}\$|[€£¥₹₩₽₺₪₫฿%])"
 _GROUPING = "[ '’\u00a0\u202f]"
-_EXPONENT = r"(?:[eE][+-]?\d+)?"
-PLAIN_NUMBER = rf"[+-]?(?:\d+\.?\d*|\.\d+){_EXPONENT}"
+_EXPONENT = "(?:[eE][+-]?[0-9]+)?"
+PLAIN_NUMBER = rf"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}"
 _WITH_POINT = rf"{PLAIN_NUMBER}|[+-]?[1-9]\d{{0,2}}(?:,\d{{2,3}})*,\d{{3}}(?:\.\d*)?"
 _WITH_COMMA = rf"[+-]?(?:\d+,?\d*|,\d+){_EXPONENT}|[+-]?[1-9]\d{{0,2}}(?:\.\d{{3}})+(?:,\d*)?"
 _TIME = r"(?:[ T,]+\d{1,2}[:.]\d\d.*)?"
 _DAY = r"([12]\d|3[01]|0?[1-9])"
 _NUMERIC_DATE = rf"{_DAY}[/.-]{_DAY}[/.-](?:\d{{4}}|\d\d){_TIME}"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[A-Za-z]*\.?"
+_CLOCK = r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])?"
 _DATE = (
+    rf"{_CLOCK}|(?:19|20)\d\d[/-](?:0[1-9]|1[0-2])|{_MONTH}[ -]\d{{4}}|"
     rf"\d{{4}}[/.-]\d\d?[/.-]\d\d?{_TIME}|{_NUMERIC_DATE}"
     rf"|(?:[A-Za-z]+, )?(?:\d\d?(?:st|nd|rd|th)?[ -]{_MONTH}|{_MONTH} \d\d?(?:st|nd|rd|th)?)[ ,-]+\d{{2,4}}{_TIME}"
 )
@@ -83,6 +85,7 @@ def date_order(cells: pd.Series, name: str, fallback: DateOrder | None) -> DateO
 def to_days(cells: pd.Series, order: DateOrder | None) -> np.ndarray:
     """Days since 1970; NaN where a cell is no date."""
     days = pd.Series(np.nan, cells.index)
+    cells = cells.mask(cells.str.fullmatch(_CLOCK), "1970-01-01 " + cells)
     short = cells.str.fullmatch(_NUMERIC_DATE)
     for part, day_first in ((cells[short], order == "day-first"), (cells[~short], False)):
         moments = pd.to_datetime(part, format="mixed", dayfirst=day_first, errors="coerce", utc=True)

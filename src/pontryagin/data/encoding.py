@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pontryagin.data.errors import InputError
-from pontryagin.data.features import Feature
+from pontryagin.data.features import Feature, category_codes
 from pontryagin.data.images import Images
 from pontryagin.data.sources import Data
 from pontryagin.data.table import Spelling, Table
@@ -32,6 +32,7 @@ class Encoding:
     features: list[Feature] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
     named: bool = True
+    decimal_comma: bool = False
     image_shape: list[int] = field(default_factory=list)
 
     @property
@@ -57,13 +58,18 @@ class Encoding:
             if missing := [repr(name) for name, own in zip(wanted, found, strict=True) if own is None]:
                 raise InputError(f"The table lacks the column {', '.join(missing)}, which the run needs. Add it.")
             return [own for own in found if own is not None]
-        for order in (self.columns, [feature.name for feature in self.features]):
-            if len(order) == len(table.names) and set(wanted) <= set(order):
-                return [table.names[order.index(name)] for name in wanted]
-        raise InputError(
-            f"Without a header, columns are matched by position, and this table has {len(table.names)}. Give the "
-            f"{len(self.columns)} that the run was fitted on, or the {len(self.features)} that are not targets."
-        )
+        needed = {
+            column for column in self.columns if column not in {f.name for f in self.features if f.kind == "unused"}
+        }
+        choices = [set(self.columns), {f.name for f in self.features}, needed, {f.name for f in self.used}]
+        orders = [[name for name in self.columns if name in kept] for kept in choices if len(kept) == len(table.names)]
+        places = {tuple(map(order.index, wanted)) for order in orders if set(wanted) <= set(order)}
+        if len(places) != 1:
+            raise InputError(
+                f"Without a header, columns are matched by position, and {len(table.names)} do not tell them apart. "
+                f"Give all {len(self.columns)} that the run was fitted on, or only the {len(self.used)} that it uses."
+            )
+        return [table.names[place] for place in places.pop()]
 
     def inputs(self, data: Data) -> np.ndarray:
         if isinstance(data, Images) != bool(self.image_shape):
@@ -79,6 +85,21 @@ class Encoding:
             feature.encode(data, column, out[:, start : start + feature.width])
             start += feature.width
         return out
+
+    def unseen_categories(self, data: Data) -> list[str]:
+        """A message for each column that holds categories which the network has no input for."""
+        if not isinstance(data, Table) or self.image_shape:
+            return []
+        messages = []
+        for feature, column in zip(self.used, self._locate(data, [f.name for f in self.used]), strict=True):
+            if feature.categories and len(
+                unseen := (texts := data.texts(column))[category_codes(texts, feature.categories) == -2]
+            ):
+                messages.append(
+                    f"{len(unseen):,} rows of {column!r} hold values that were rare or absent in training, "
+                    f"such as {unseen.iloc[0]!r}."
+                )
+        return messages
 
     def labels(self, data: Data) -> np.ndarray:
         """(rows, targets), as `Target.encode` gives them."""

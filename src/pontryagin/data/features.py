@@ -1,6 +1,7 @@
 """How an input column becomes numbers for a network. Statistics come from training rows only."""
 
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,24 +13,36 @@ from pontryagin.data.table import Table
 
 MAX_CATEGORIES = 100
 _FURTHEST = 1e4  # Standard deviations; keeps a wild cell from overflowing the network
-_IDENTIFIER = r"(?i:(^|[^a-z])(id|index|key|uuid|serial|row|unnamed)([^a-z]|$))|[a-z](Id|ID)$"
+_IDENTIFIER = (
+    r"(?i:(^|[^a-z])(id|key|uuid|serial|row|unnamed)([^a-z]|$)|^index$|(?<![abcilmu])(?<!gr)id$)|[a-z](Id|ID)$"
+)
 _TIME = r"(?i)^[tx]$|time|step|day|week|month|year|hour|minute|second|cycle|age"
+_TRUTHS = {"true": "1", "yes": "1", "1": "1", "false": "0", "no": "0", "0": "0"}
 _CYCLES = (365.2425, 7.0, 1.0)
+
+
+def _key_for(categories: Iterable[str]) -> Callable[[str], str]:
+    """How to compare values with these categories: if all are truth values, any spelling of one will do."""
+    if all(folded(category) in _TRUTHS for category in categories):
+        return lambda text: _TRUTHS.get(folded(text), text)
+    return folded
 
 
 def category_codes(texts: pd.Series, categories: list[str]) -> np.ndarray:
     """Each cell's place among `categories`: −1 if it is missing, and −2 if it is not among them."""
     codes, distinct = texts.factorize()
-    places = {folded(category): place for place, category in enumerate(categories)}
-    return np.array([*(places.get(folded(text), -2) for text in distinct), -1])[codes]
+    key = _key_for(categories)
+    places = {key(category): place for place, category in enumerate(categories)}
+    return np.array([*(places.get(key(text), -2) for text in distinct), -1])[codes]
 
 
 def count_categories(texts: pd.Series) -> dict[str, int]:
     """Each category in its commonest spelling, with its count, the commonest first."""
     spelled: dict[str, str] = {}
     counts: dict[str, int] = {}
+    key = _key_for(texts.dropna().unique())
     for text, count in texts.value_counts().items():
-        spelling = spelled.setdefault(folded(text), text)
+        spelling = spelled.setdefault(key(text), text)
         counts[spelling] = counts.get(spelling, 0) + int(count)
     return dict(sorted(counts.items(), key=lambda item: (-item[1], folded(item[0]))))
 

@@ -4,7 +4,6 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,13 @@ from pontryagin.data.cells import MISSING, NOT_A_NUMBER, folded, look_like_dates
 
 SPACES = " "
 _SEPARATORS = ("\t", ";", "|", ",")  # Of those that fit equally well, the first is least likely to be part of a value.
+
+
+class Expected(NamedTuple):
+    """What an earlier fit knows of a table, in folded form: its columns' names, if it had any, and its categories."""
+
+    names: set[str]
+    categories: set[str]
 
 
 class Header(NamedTuple):
@@ -57,13 +63,12 @@ def _counts_up(cells: list[str]) -> bool:
     return len(rises) == 1 and rises.pop() > 0
 
 
-def find_header(rows: list[list[str]], known: Collection[str] | None, header: bool | None) -> Header:
-    """`rows` are the file's first, one of them not empty. `known` are names that the header is expected to hold."""
+def find_header(rows: list[list[str]], known: Expected | None, header: bool | None) -> Header:
+    """`rows` are the file's first, one of them not empty."""
     width = max(map(len, rows))
     grid = np.array([row + [""] * (width - len(row)) for row in rows], dtype=object)
     filled = (grid != "").sum(1)
-    if known and header is not False:
-        wanted = {folded(name) for name in known}
+    if known and (wanted := known.names) and header is not False:
         matches = [len(wanted.intersection(map(folded, row))) for row in rows[:50]]
         if 2 * max(matches) > len(wanted):
             row = matches.index(max(matches))
@@ -72,7 +77,8 @@ def find_header(rows: list[list[str]], known: Collection[str] | None, header: bo
     cells = pd.Series(grid.ravel(), dtype="str")
     absent = (cells.str.lower().isin(MISSING) | cells.str.fullmatch(NOT_A_NUMBER)).to_numpy().reshape(grid.shape)
     valued = (look_like_numbers(cells) | look_like_dates(cells)).to_numpy().reshape(grid.shape)
-    worded = ~absent & ~valued
+    familiar = np.isin([list(map(folded, row)) for row in grid], list(known.categories)) if known else absent & valued
+    worded = ~absent & ~valued & ~familiar
     occupied = np.flatnonzero(filled).tolist()
     body = occupied[len(occupied) // 2 :]
     numeric = valued[body].sum(0) > worded[body].sum(0)
@@ -92,10 +98,10 @@ def find_header(rows: list[list[str]], known: Collection[str] | None, header: bo
         first, *later = later
     if header is None:
         if numeric.any():
-            counting = [_counts_up([c for c in grid[row, numeric] if c]) for row in (first, *later[:3])]
+            counting = [not known and _counts_up([c for c in grid[row, numeric] if c]) for row in (first, *later[:3])]
             header = bool(worded[first, numeric].any()) or (counting[0] and len(later) > 0 and not any(counting[1:]))
         else:
-            header = not later or 2 * (grid[later] == grid[first]).any(0).sum() <= filled[first]
+            header = not familiar[first].any() and 2 * (grid[later] == grid[first]).any(0).sum() <= filled[first]
     if not header:
         above = first - 1  # NumPy writes a header as a comment: "# x y z".
         if above >= 0 and rows[above][:1] == ["#"] and len(rows[above]) == len(rows[first]) + 1:

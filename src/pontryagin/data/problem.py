@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pontryagin.data.cells import folded
 from pontryagin.data.encoding import IMAGE_TARGET, Encoding, label_table
 from pontryagin.data.errors import InputError
 from pontryagin.data.features import Feature, fit_feature
 from pontryagin.data.images import Images
+from pontryagin.data.layout import Expected
 from pontryagin.data.sources import Data, open_source
 from pontryagin.data.table import Spelling, Table
-from pontryagin.data.targets import Task, fit_target, has_value, infer_task
+from pontryagin.data.targets import Target, Task, fit_target, has_value, infer_task
 
 MIN_ROWS = 10
 HELD_OUT_SHARE = 0.15
@@ -58,10 +60,15 @@ def split_rows(
 
 def open_like(source: Any, encoding: Encoding, spelling: Spelling) -> Data:
     """Open data that is to match an earlier fit. Of a source with a training and a test part, this is the test part."""
-    known = [f.name for f in encoding.used] + [t.name for t in encoding.targets] if encoding.named else None
+    columns: list[Feature | Target] = [*encoding.used, *encoding.targets]
+    categories = [c for f in encoding.used for c in f.categories] + [c for t in encoding.targets for c in t.classes]
+    known = Expected({folded(c.name) for c in columns if encoding.named}, set(map(folded, categories)))
     shape = (encoding.image_shape[0], *encoding.image_shape[1:3]) if encoding.image_shape else None
     opened = open_source(source, spelling, known, shape)  # type: ignore[arg-type]
-    return opened.train if opened.test is None else opened.test
+    data = opened.train if opened.test is None else opened.test
+    if isinstance(data, Table):
+        data.uses_decimal_comma = encoding.decimal_comma
+    return data
 
 
 def labelled(data: Data, encoding: Encoding) -> Split:
@@ -113,6 +120,7 @@ def _fit_features(encoding: Encoding, table: Table, dropped: list[str], rows: np
         Feature(name, "unused", "dropped") if name in dropped else fit_feature(table, name, rows, alone)
         for name in others
     ]
+    encoding.decimal_comma = table.uses_decimal_comma
     if not encoding.used:
         raise InputError("No column is left to predict from. Check the separator, and that some column varies.")
     if 4 * len(table) * encoding.input_width > _MAX_INPUT_BYTES:

@@ -2,7 +2,6 @@
 
 import zipfile
 import zlib
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from pontryagin.data.images import (
     read_idx_images,
     read_image_files,
 )
+from pontryagin.data.layout import Expected
 from pontryagin.data.table import Spelling, Table
 from pontryagin.data.table_files import read_table, table_from_frame
 
@@ -31,13 +31,13 @@ class Source(NamedTuple):
     targets: tuple[str, ...] = ()  # Set where the format itself says which columns they are
 
 
-def open_source(
-    source: Any, spelling: Spelling, known: Collection[str] | None = None, shape: Shape | None = None
-) -> Source:
-    """`source` is a path, a data frame or an array. `known` names and an image `shape` come from an earlier fit."""
+def open_source(source: Any, spelling: Spelling, known: Expected | None = None, shape: Shape | None = None) -> Source:
+    """`source` is a path, a data frame or an array. `known` and an image `shape` come from an earlier fit."""
     if not isinstance(source, str | Path):
         if not isinstance(source, pd.DataFrame | dict) and np.ndim(source) > 2:
             return Source(images_from_array(np.asarray(source)))
+        if isinstance(source, pd.Series) or (isinstance(source, dict) and not any(map(np.ndim, source.values()))):
+            source = [dict(source)]  # One row
         return Source(table_from_frame(pd.DataFrame(source), spelling))
     path = Path(source)
     if not path.exists():

@@ -24,6 +24,10 @@ class Spelling:
     dates: DateOrder | None = None
     header: bool | None = None
 
+    def __post_init__(self) -> None:
+        markers = [self.missing] if isinstance(self.missing, str | int | float) else self.missing
+        object.__setattr__(self, "missing", tuple(map(str, markers)))
+
 
 class Table:
     """`frame` holds the file's text, or values where the format has types. `named` is False without a header."""
@@ -31,6 +35,7 @@ class Table:
     def __init__(self, frame: pd.DataFrame, spelling: Spelling, named: bool = True, separator: str = "") -> None:
         self.frame, self.spelling, self.named = frame.reset_index(drop=True), spelling, named
         self._separator = separator
+        self.uses_decimal_comma = False  # Set by reading a column, or by a run whose own data did
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -66,7 +71,14 @@ class Table:
         text = self.frame[name].astype("str")
         if self._is_typed_number(name):
             return text.str.removesuffix(".0").mask(np.isnan(self.numbers(name)))
-        return text.mask(text.str.lower().isin(cells.MISSING | {marker.lower() for marker in self.spelling.missing}))
+        own = {marker.lower() for marker in self.spelling.missing}
+        missing = text.str.lower().isin(cells.MISSING | own)
+        if "na" not in own and (code := text == "NA").any() and not missing.all():
+            # Among codes such as EU and APAC, NA is North America or Namibia.
+            others = text[~missing].dropna()
+            if others.str.fullmatch("[A-Z]{2,5}").all() and (others.str.len() == 2).any() and not others.eq("NO").any():
+                missing &= ~code
+        return text.mask(missing)
 
     def _present(self, name: str) -> pd.Series:
         text = self.texts(name).dropna()
@@ -115,7 +127,9 @@ class Table:
                 )
         decimal = decimal or ("point" if point.sum() >= comma.sum() else "comma")
         self._refuse_strays(name, present, point if decimal == "point" else comma, "number")
-        return cells.to_floats(bare, decimal)
+        self.uses_decimal_comma |= decimal == "comma"
+        # A per-cent sign divides by 100, as it does in a workbook.
+        return cells.to_floats(bare, decimal) / np.where(present.str.contains("%"), 100, 1)
 
     @cached_property
     def _proven_decimals(self) -> set[Decimal]:
@@ -128,14 +142,14 @@ class Table:
                 if (point | comma).sum() > 0.5 * (bare != "").sum():
                     proven |= {"point"} if (point & ~comma).any() else set()
                     proven |= {"comma"} if (comma & ~point).any() else set()
-        return proven
+        return proven or ({"comma"} if self.uses_decimal_comma and self._separator != "," else set())
 
     @staticmethod
     def _refuse_strays(name: str, present: pd.Series, understood: pd.Series | np.ndarray, kind: str) -> None:
         if len(strays := present[~understood]):
             raise InputError(
-                f"{strays.iloc[0][:60]!r} in data row {strays.index[0] + 1} of column {name!r} is not a {kind} "
-                "like the rest. Correct it, name it with --missing, or --drop the column."
+                f"{strays.iloc[0][:60]!r} in data row {strays.index[0] + 1} of column {name!r} is not a {kind}. "
+                "Correct it, or name it with --missing."
             )
 
     def days(self, name: str, usual_order: DateOrder | None = None) -> tuple[np.ndarray, DateOrder | None]:

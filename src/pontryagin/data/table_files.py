@@ -4,17 +4,17 @@ import csv
 import itertools
 import re
 import warnings
-from collections.abc import Collection
 from pathlib import Path
 from statistics import mode
 
+import numpy as np
 import pandas as pd
 import pyarrow
 import python_calamine
 
-from pontryagin.data.cells import look_like_numbers
+from pontryagin.data.cells import folded, look_like_dates, look_like_numbers
 from pontryagin.data.errors import InputError
-from pontryagin.data.layout import SPACES, find_header, find_separator, split_lines
+from pontryagin.data.layout import SPACES, Expected, find_header, find_separator, split_lines
 from pontryagin.data.table import Spelling, Table
 
 MAX_COLUMNS = 10_000
@@ -23,9 +23,9 @@ _CELLS_AT_ONCE = 1_000_000
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 
 
-def read_table(path: Path, spelling: Spelling, known: Collection[str] | None = None) -> Table:
-    """`known` are names that the header is expected to hold, which settles where it is."""
-    suffix = path.suffix.lower()
+def read_table(path: Path, spelling: Spelling, known: Expected | None = None) -> Table:
+    if (suffix := path.suffix.lower()) in (".json", ".jsonl", ".ndjson", ".xml", ".html"):
+        raise InputError(f"{path} is not in a format that can be read. Save it as CSV, xlsx or Parquet.")
     try:
         if suffix in (".parquet", ".pq"):
             return table_from_frame(pd.read_parquet(path), spelling)
@@ -64,7 +64,7 @@ def table_from_frame(frame: pd.DataFrame, spelling: Spelling) -> Table:
     return Table(frame, spelling, named)
 
 
-def _read_text(path: Path, spelling: Spelling, known: Collection[str] | None) -> Table:
+def _read_text(path: Path, spelling: Spelling, known: Expected | None) -> Table:
     with path.open(encoding="utf-8-sig") as file:
         lines = list(itertools.islice(file, _SAMPLED_LINES))
         if any("\0" in line for line in lines):
@@ -72,7 +72,7 @@ def _read_text(path: Path, spelling: Spelling, known: Collection[str] | None) ->
         if not any(re.search(r"\w", line) for line in lines):
             raise _empty(path)
         separator = find_separator(lines)
-        if known and any(line.strip().strip('"') in known for line in lines[:1]):
+        if known and folded(lines[0].strip().strip('"')) in known.names:
             separator = "\x1f"  # One column, whose name and cells may hold spaces or commas
         rows, starts = split_lines(lines, separator)
         _check_width(max(map(len, rows)))
@@ -97,13 +97,13 @@ def _read_text(path: Path, spelling: Spelling, known: Collection[str] | None) ->
             )
             frame = pd.concat([chunk.apply(lambda column: column.str.strip()) for chunk in chunks], ignore_index=True)
     _refuse_long_rows(path, rows[first:], names)
-    return _tidy(path, frame, names, spelling, separator)
+    return _tidy(path, frame, names, spelling, separator, known)
 
 
 def _uneven(path: Path, row: int, found: int, expected: int) -> InputError:
     return InputError(
         f"Data row {row} of {path} has {found} values where {expected} are expected. "
-        "Quote values that hold the separator, and write NA in gaps."
+        "Name every column, quote values that hold the separator, and write NA in gaps."
     )
 
 
@@ -116,9 +116,9 @@ def _refuse_long_rows(path: Path, rows: list[list[str]], names: list[str] | None
             raise _uneven(path, number, len(row), expected)
 
 
-def _read_workbook(path: Path, spelling: Spelling, known: Collection[str] | None) -> Table:
+def _read_workbook(path: Path, spelling: Spelling, known: Expected | None) -> Table:
     def text(cell: object) -> str:
-        if isinstance(cell, float):  # With an exponent, so that no decimal mark can be taken for a thousands mark
+        if isinstance(cell, float):  # A fourth decimal keeps 1.234 from looking like thousands.
             return f"{cell:.0f}" if cell.is_integer() else re.sub(r"(\.\d{3})$", r"\g<1>0", repr(cell))
         return str(cell).strip()
 
@@ -135,41 +135,57 @@ def _read_workbook(path: Path, spelling: Spelling, known: Collection[str] | None
     rows = [list(map(text, row)) for row in tables[ranked[0]]]
     _check_width(len(rows[0]))
     names, first = find_header(rows[:_SAMPLED_LINES], known, spelling.header)
-    return _tidy(path, pd.DataFrame(rows[first:], dtype="str"), names, spelling, "")
+    return _tidy(path, pd.DataFrame(rows[first:], dtype="str"), names, spelling, "", known)
 
 
-def _tidy(path: Path, frame: pd.DataFrame, names: list[str] | None, spelling: Spelling, separator: str) -> Table:
+def _tidy(
+    path: Path, frame: pd.DataFrame, names: list[str] | None, spelling: Spelling, separator: str, known: Expected | None
+) -> Table:
     """Drop what is not data: empty rows, nameless empty columns, repeats of the header, and totals or notes below."""
     labels = [*(names or []), *[""] * frame.shape[1]][: frame.shape[1]]
     filled = frame.notna() & frame.ne("")
     kept = filled.any(axis=1) & ~frame.eq(labels, axis=1).all(axis=1)
+    if frame.shape[1] == 1 and separator:  # Blank lines are gone, so an empty row here was written as "".
+        kept |= ~filled[0]
     columns = [c for c, label in zip(frame.columns, labels, strict=True) if label or filled[c].any()]
     if names is None and columns:  # Without names, only position tells the columns apart.
         columns = list(range(columns[-1] + 1))
     frame = frame.loc[kept, columns]
-    while len(frame) > 1 and _is_footer(frame.iloc[-1], frame.iloc[:-1, 0].head(_SAMPLED_LINES)):
+    while len(frame) > 1 and _is_footer(frame.iloc[-1], frame.iloc[:-1], known):
         frame = frame.iloc[:-1]
     if frame.empty:
         raise _empty(path)
     if separator == SPACES and (short := frame.iloc[:, -1].eq("").to_numpy()).any():  # Nothing marks where the gap is.
         raise _uneven(path, short.argmax() + 1, frame.iloc[short.argmax()].ne("").sum(), frame.shape[1])
-    frame = frame.set_axis(_distinct([labels[column] for column in columns]), axis=1)
+    blank = "{}" if names is None else "Unnamed: {}"
+    frame = frame.set_axis(_distinct([labels[c] or blank.format(n) for n, c in enumerate(columns)]), axis=1)
     return Table(frame, spelling, names is not None, separator)
 
 
-def _is_footer(row: pd.Series, first_column: pd.Series) -> bool:
+def _is_footer(row: pd.Series, above: pd.DataFrame, known: Expected | None) -> bool:
     lead = row.iloc[0]
-    if not lead or first_column.eq(lead).any() or look_like_numbers(row.iloc[:1].astype("str")).any():
+    if not lead:
+        return len(above) > 5 and _sums_columns(row, above)
+    if look_like_numbers(row.iloc[:1].astype("str")).any() or above.iloc[:, 0].eq(lead).any():
+        return False
+    if known and folded(lead) in known.categories:
         return False
     is_total = re.fullmatch(r"(?i)(grand )?(totals?|sum|average|mean):?", lead)
-    return bool(is_total) or (len(row) > 1 and not row.iloc[1:].ne("").any())
+    return bool(is_total) or (
+        len(row) > 1 and not row.iloc[1:].ne("").any() and not look_like_dates(row.iloc[:1]).any()
+    )
+
+
+def _sums_columns(row: pd.Series, above: pd.DataFrame) -> bool:
+    totals = pd.to_numeric(row, errors="coerce").dropna().head(3)
+    sums = [pd.to_numeric(above[column], errors="coerce").sum() for column in totals.index]
+    return bool(totals.any()) and np.allclose(totals, sums, rtol=1e-4)
 
 
 def _distinct(labels: list[str]) -> list[str]:
-    """A column without a name is known by its number, and a repeated name gets a suffix."""
+    """A repeated name gets a suffix."""
     names: dict[str, None] = {}
-    for number, label in enumerate(labels):
-        base = label or str(number)
+    for base in labels:
         candidates = itertools.chain([base], (f"{base}.{copy}" for copy in itertools.count(1)))
         names[next(name for name in candidates if name not in names)] = None
     return list(names)

@@ -55,7 +55,10 @@ def infer_task(table: Table, name: str) -> Task:
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
     if not np.array_equal(distinct, distinct.round()) or 2 * len(distinct) > counts.sum():
         return "regression"
-    named = re.search(r"(?i)class|label|categor|type|species|digit", name) and len(distinct) <= 100
+    named = (
+        re.search(r"(?i)(^|[^a-z])(class|label|category|type|species|digit)s?([ _]?id)?$", name)
+        and len(distinct) <= 100
+    )
     counting = distinct[0] in (-1, 0, 1) and distinct[-1] - distinct[0] == len(distinct) - 1
     # Counts of events also run up from 0, but thin out where classes do not.
     plausible = len(distinct) <= 5 or (len(distinct) <= 30 and counts[-1] > 0.2 * counts.mean())

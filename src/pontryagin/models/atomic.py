@@ -9,6 +9,11 @@ from typing import BinaryIO
 
 @contextmanager
 def replaced_atomically(path: Path) -> Iterator[BinaryIO]:
+    if path.exists() and not path.is_file():  # A pipe or a device is written to, not replaced.
+        with path.open("wb") as file:
+            yield file
+        return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:

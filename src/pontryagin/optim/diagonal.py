@@ -27,6 +27,8 @@ def diagonal_step(
         # Embeddings start with entries of about 1, and would hardly change at the rate that suits other weights.
         size = parameter.norm() / parameter.numel() ** 0.5 if parameter.ndim > 1 else parameter.new_zeros(())
         state["reach"] = (_SHARE_OF_SIZE * size.abs().to(gradient.dtype)).clamp(SHARE_OF_RADIUS, _SHARE_OF_SIZE)
+    if (state["mean"].dtype, state["mean"].device) != (gradient.dtype, gradient.device):  # The model was moved.
+        state.update({name: state[name].to(gradient) for name in ("mean", "root_mean_square", "reach")})
     state["steps"] += 1
     state["weight"] = momentum * state["weight"] + 1 - momentum
     mean, root = state["mean"].lerp_(gradient, 1 - momentum), state["root_mean_square"]

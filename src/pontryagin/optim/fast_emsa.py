@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pontryagin.control.layers import AffineLayer
 from pontryagin.control.recorder import Recorder
 from pontryagin.optim.arrangement import Arrangement
+from pontryagin.optim.attached import AttachedOptimizer
 from pontryagin.optim.checks import check_model, check_not_negative, check_not_sharded, check_skips, spared_from_decay
 from pontryagin.optim.diagonal import diagonal_step
 from pontryagin.optim.pace import Pace
@@ -25,7 +27,7 @@ DEFAULT_LR = 0.03
 _FACTORISATION_ATTEMPTS = 7
 
 
-class FastEMSA(torch.optim.Optimizer):
+class FastEMSA(AttachedOptimizer):
     """A drop-in for Adam: `FastEMSA(model)` in place of `Adam(model.parameters())`.
 
     Each dense or convolutional layer moves along (G + εI)⁻¹ M (A + εS)⁻¹, where M is minus its gradient with
@@ -46,6 +48,8 @@ class FastEMSA(torch.optim.Optimizer):
         failed_factorisations: Refreshes that kept an old factor, because no damping made the new one work.
     """
 
+    _CARRIED = ("_model", "distributed")
+
     def __init__(
         self,
         model: nn.Module,
@@ -60,15 +64,17 @@ class FastEMSA(torch.optim.Optimizer):
         check_model(model, "FastEMSA")
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "norm": norm}
         super().__init__(model.parameters() if params is None else params, defaults)
-        self._attach(model, distributed)
+        self._model, self.distributed = model, distributed
+        self._attach()
 
-    def _attach(self, model: nn.Module, distributed: "bool | dist.ProcessGroup") -> None:
-        self._model, self._distributed = model, distributed
+    def _attach(self) -> None:
+        model = self._model
         self._arrangement = Arrangement(model)
         self._spared = spared_from_decay(model)
         self._recorder = Recorder(model, list(self._arrangement.layers.values()))
         weakref.finalize(self, self._recorder.remove)
         self._pace = Pace()
+        self._last_layer: AffineLayer | None = None
         self.skipped_steps = self.failed_factorisations = self._skips_in_a_row = 0
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -102,7 +108,8 @@ class FastEMSA(torch.optim.Optimizer):
         gradients = self._arrangement.gradients()
         if not gradients:
             return
-        if not self._usable(gradients):
+        sizes = self._sizes(gradients)
+        if not self._usable(sizes):
             self.skipped_steps += 1
             self._skips_in_a_row += 1
             check_skips(self._skips_in_a_row)
@@ -110,20 +117,28 @@ class FastEMSA(torch.optim.Optimizer):
         self._skips_in_a_row = 0
         if self._pace.sampling and (sampling := self._sample()):
             if self._arrangement.admit(sampling.moments, self.param_groups, self.state):
-                gradients = self._arrangement.gradients()
+                sizes = self._sizes(gradients := self._arrangement.gradients())
+            self._last_layer = sampling.last
             persistence, derivatives = self._persistence(gradients), self._recorder.follows_derivatives
             self._pace.observe(sampling.energy, sampling.raw_energy, sampling.rows, persistence, derivatives)
             self._refresh(sampling)
         # Ranks may see different rows, and must all take the same step.
-        share = 1 if process_group(self._distributed) else self._pace.share_of_batch(self._recorder.most_rows)
-        self._move(gradients, share)
+        rows = self._recorder.most_rows(self._last_layer) if self._last_layer else None
+        share = 1 if process_group(self.distributed) else self._pace.share_of_batch(rows)
+        self._move(gradients, sizes, share)
         self._pace.advance()
 
-    def _usable(self, gradients: list[Tensor]) -> bool:
-        device = gradients[0].device
-        if not math.isfinite(torch.stack([gradient.sum().to(device) for gradient in gradients]).sum()):
-            return False
-        return not self._recorder.saw_empty_batch or any(gradient.any() for gradient in gradients)
+    def _sizes(self, gradients: list[Tensor]) -> list[Tensor]:
+        """Summed magnitudes: one for each slot of a stack, and one for any other parameter."""
+        stacks = len(self._arrangement.stacks)
+        return [
+            g.abs().sum((1, 2), keepdim=True) if n < stacks else g.abs().sum().view(1, 1, 1)
+            for n, g in enumerate(gradients)
+        ]
+
+    def _usable(self, sizes: list[Tensor]) -> bool:
+        total = float(torch.cat([size.to(sizes[0].device) for size in sizes]).sum())
+        return math.isfinite(total) and (total > 0 or not self._recorder.saw_empty_batch)
 
     def _persistence(self, gradients: list[Tensor]) -> float:
         """The squared size of the momentum over that of the gradient, as it would be with a momentum of 0.9."""
@@ -134,21 +149,26 @@ class FastEMSA(torch.optim.Optimizer):
         summed, latest = (math.hypot(*column) for column in torch.stack(sizes, 1).tolist())
         return (summed / latest) ** 2 * (1 - momentum**2) / (1 - 0.9**2) if latest else math.nan
 
-    def _move(self, gradients: list[Tensor], share: float) -> None:
+    def _move(self, gradients: list[Tensor], sizes: list[Tensor], share: float) -> None:
         """Take `share` of a step."""
         groups, remaining = self.param_groups, iter(gradients if share == 1 else [share * g for g in gradients])
         radii = [float(group["lr"]) * self._pace.radius * share for group in groups]
         momenta = [group["momentum"] ** share for group in groups]
-        for stack, (number, bias_number) in self._arrangement.stacks.items():
+        for (stack, (number, bias_number)), size in zip(self._arrangement.stacks.items(), sizes, strict=False):
             stack.step(
-                next(remaining), momenta[number], radii[number], groups[number]["weight_decay"], radii[bias_number]
+                next(remaining),
+                size,
+                momenta[number],
+                radii[number],
+                groups[number]["weight_decay"],
+                radii[bias_number],
             )
         for parameter, number in self._arrangement.diagonal:
             decay = 0.0 if parameter in self._spared else groups[number]["weight_decay"]
             diagonal_step(parameter, next(remaining), self.state[parameter], momenta[number], radii[number], decay)
 
     def _sample(self) -> Sampling | None:
-        if (group := process_group(self._distributed)) is not None:
+        if (group := process_group(self.distributed)) is not None:
             layers = [layer for weight, layer in self._arrangement.layers.items() if weight.grad is not None]
             return pooled_sampling(self._recorder, self._arrangement.layout, layers, group)
         return local_sampling(self._recorder, self._arrangement.layout)
@@ -172,7 +192,9 @@ class FastEMSA(torch.optim.Optimizer):
         return self._arrangement.plan(self.param_groups, self.state)
 
     def state_dict(self) -> dict[str, Any]:
+        layers = list(self._arrangement.layers.values())
         progress = {
+            "last_layer": layers.index(self._last_layer) if self._last_layer else None,
             "pace": asdict(self._pace),
             "follows_derivatives": self._recorder.follows_derivatives,
             "counters": [self.skipped_steps, self.failed_factorisations, self._skips_in_a_row],
@@ -194,15 +216,6 @@ class FastEMSA(torch.optim.Optimizer):
         self._pace = Pace(**copy.deepcopy(progress["pace"]))
         self.skipped_steps, self.failed_factorisations, self._skips_in_a_row = progress["counters"]
         self._arrangement.forget()
+        self._last_layer = dict(enumerate(self._arrangement.layers.values())).get(progress["last_layer"])
         self._recorder.follows_derivatives = progress["follows_derivatives"]
         self._recorder.begin_step(self._pace.sampling, self._pace.steps)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "attached": (self._model, self._distributed, self.state_dict())}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        attached = state.pop("attached", None)
-        super().__setstate__(state)
-        if attached:
-            self._attach(*attached[:2])
-            self.load_state_dict(attached[2])

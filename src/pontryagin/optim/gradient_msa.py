@@ -31,6 +31,9 @@ class GradientMSA(torch.optim.SGD):
         parameters = model.parameters() if params is None else params
         super().__init__(parameters, lr, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_spared": self._spared}
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         group = self.param_groups[-1]

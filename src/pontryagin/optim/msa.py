@@ -14,6 +14,7 @@ from pontryagin.control.replay import RandomState, device_of, undisturbed
 from pontryagin.control.stages import Stages, find_stages, names_of
 from pontryagin.control.sweep import Sweep
 from pontryagin.maximisers.lbfgs import maximise_lbfgs
+from pontryagin.optim.attached import AttachedOptimizer
 from pontryagin.optim.checks import check_model, check_not_negative, check_skips, spared_from_decay
 from pontryagin.optim.ranks import process_group
 from pontryagin.optim.saved import progress_of, with_progress
@@ -26,7 +27,7 @@ _RHO_RANGE = 1e-4, 1e10
 _ATTEMPTS = 6
 
 
-class EMSA(torch.optim.Optimizer):
+class EMSA(AttachedOptimizer):
     """Every stage maximises its augmented Hamiltonian H̃, independently of the others, as published.
 
     Args:
@@ -49,6 +50,20 @@ class EMSA(torch.optim.Optimizer):
     Attributes:
         diagnostics: The latest step's ρ, gain in H and feasibility errors, and counts of rejected and skipped steps.
     """
+
+    _CARRIED = (
+        "_model",
+        "_method",
+        "_stages",
+        "_spared",
+        "_regularizer",
+        "_maximiser",
+        "_iterations",
+        "_perturbation",
+        "_batched",
+        "adaptive",
+        "distributed",
+    )
 
     def __init__(
         self,
@@ -76,11 +91,14 @@ class EMSA(torch.optim.Optimizer):
         check_not_negative(rho=self.rho, lr=lr, weight_decay=weight_decay, perturbation=perturbation)
         modules = [stage for stage in dict.fromkeys(find_stages(model, stages)) if list(stage.parameters())]
         self._stages = dict(zip(modules, names_of(model, modules), strict=True))
-        self._model, self._spared, self._distributed = model, spared_from_decay(model), distributed
+        self._model, self._spared, self.distributed = model, spared_from_decay(model), distributed
         super().__init__(model.parameters() if params is None else params, {"lr": lr, "weight_decay": weight_decay})
         self._regularizer, self._maximiser = regularizer, maximiser
-        self._iterations, self._perturbation = iterations, perturbation
-        self._solver, self._sweep = StageSolver(batched), Sweep(model, self._stages)
+        self._iterations, self._perturbation, self._batched = iterations, perturbation, batched
+        self._attach()
+
+    def _attach(self) -> None:
+        self._solver, self._sweep = StageSolver(self._batched), Sweep(self._stages)
         weakref.finalize(self, self._sweep.remove)
         self.steps = self.rejected_steps = self.skipped_steps = self._skips_in_a_row = 0
         self._latest: dict[str, float] = {}
@@ -113,9 +131,15 @@ class EMSA(torch.optim.Optimizer):
                 "gradients, computes the loss, calls backward and returns the loss. Or give rho a number, or use fit."
             )
         loss, random = None, RandomState(device_of(self._model))
+        earlier = {call for calls in self._sweep.calls.values() for call in calls}
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if self.adaptive and any(earlier.intersection(calls) for calls in self._sweep.calls.values()):
+            raise ValueError(
+                "rho='auto' judges a step by the closure's loss, but `.grad` holds earlier batches too. Zero the "
+                "gradients and accumulate inside the closure, or give rho a number."
+            )
 
         def loss_again() -> float:
             assert closure is not None
@@ -156,11 +180,11 @@ class EMSA(torch.optim.Optimizer):
         if not (stages := self._swept_stages()):
             return
         terminal = next(iter(self._sweep.calls.values()))
-        gradients = torch.cat([call.gradient.flatten() for call in terminal]).double()
+        gradients = torch.cat([call.gradient.flatten() for call in terminal]).cpu().double()
         rescaling = self._sweep.rescaling()
         size = float(gradients.square().mean().sqrt()) * sum(len(call.state) for call in terminal) * rescaling
         total = torch.stack([p.grad.sum() for s in stages for p in s.parameters.values()]).sum()  # type: ignore[union-attr]
-        group = process_group(self._distributed)
+        group = process_group(self.distributed)
         if not self._agreed(size + 0 * float(total), group):
             self.skipped_steps += 1
             self._skips_in_a_row += 1
@@ -185,7 +209,7 @@ class EMSA(torch.optim.Optimizer):
             proposal = self._solver.solve(stages, problems, self._maximise, shares, group)
             self._assign(proposal.values)
             self._report(proposal, unit)
-            if not self.adaptive or self._judge(float(loss) - loss_again(), proposal, unit):
+            if not self.adaptive or self._judge(self._leaders(float(loss) - loss_again(), group), proposal, unit):
                 break
             self._assign(before)
             self.rejected_steps += 1
@@ -203,6 +227,14 @@ class EMSA(torch.optim.Optimizer):
                 f"{self._method} shares out stages, not data: give every rank the same model and batches, without DDP."
             )
         return math.isfinite(largest)
+
+    def _leaders(self, value: float, group: "dist.ProcessGroup | None") -> float:
+        """The first rank's value, since rounding that differs between ranks must not part their ways."""
+        if group is None:
+            return value
+        shared = torch.tensor(value, dtype=torch.float64, device=device_of(self._model))
+        dist.broadcast(shared, group=group, group_src=0)
+        return float(shared)
 
     @staticmethod
     def _assign(values: dict[Tensor, Tensor]) -> None:

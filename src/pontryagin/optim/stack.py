@@ -121,8 +121,13 @@ class Stack:
             failures.append(failed)
         return torch.cat(failures).any()
 
-    def step(self, gradient: Tensor, momentum: float, radius: float, decay: float, bias_radius: float) -> None:
-        """Move each layer's output by the radius, in root mean square. Overwrites `gradient`."""
+    def step(
+        self, gradient: Tensor, size: Tensor, momentum: float, radius: float, decay: float, bias_radius: float
+    ) -> None:
+        """Move each layer's output by the radius, in root mean square. Overwrites `gradient`.
+
+        `size` is each slot's norm of it. Where that is zero the layer rests, or old momentum would move it for ever.
+        """
         kept, layout = self.tensors, self.layout
         torch.add(gradient, kept["momentum"], alpha=momentum, out=kept["momentum"])
         if not (radius or bias_radius):
@@ -130,7 +135,7 @@ class Stack:
         slope = gradient.add_(kept["momentum"], alpha=momentum)
         move, square = maximise(slope, kept["costate_factor"], kept["input_factor"], self.spectral)
         # Rounding can leave no positive size to divide by; such a layer rests for this step.
-        move.mul_(square.rsqrt_().nan_to_num_(0, 0, 0).mul_(kept["reach"]))
+        move.mul_(square.rsqrt_().nan_to_num_(0, 0, 0).mul_(kept["reach"]).mul_(size.sign()))
         move = move[:, : layout.outputs.width]
         weights = move[:, :, : layout.inputs.width - layout.biased]
         weights = weights.mT if self.layers[0].transposed else weights

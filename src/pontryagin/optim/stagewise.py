@@ -71,7 +71,10 @@ class StageSolver:
         """Each parameter goes its share of the way to the maximiser. A stage whose H̃ did not rise stays."""
         values: dict[Tensor, Tensor] = {}
         device = stages[0].calls[0].output.device
-        sums, seconds = torch.zeros(5, dtype=torch.float64), dict.fromkeys([stage.module for stage in stages], 0.0)
+        sums, seconds = (
+            torch.zeros(5, dtype=torch.float64, device="cpu"),
+            dict.fromkeys([stage.module for stage in stages], 0.0),
+        )
         for problem in problems:
             began = time.perf_counter()
             best = maximise(problem)

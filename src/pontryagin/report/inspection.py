@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pontryagin.analysis.blocks import evaluating
 from pontryagin.analysis.examination import Examination, examine
 from pontryagin.control.losses import Loss
+from pontryagin.control.replay import evaluating
 from pontryagin.control.stages import Stages
+from pontryagin.control.tensors import takes_arrays
 from pontryagin.report.curves import history_panels
 from pontryagin.report.errors import class_errors, regression_errors
 from pontryagin.report.page import Report, Section
@@ -17,19 +18,20 @@ from pontryagin.report.panels import Panel
 _HEALTHY = "No fault was found: gradients are right, costates reach every layer, and most units are in use."
 
 
+@takes_arrays
 def inspect(
     model: nn.Module,
     x: Tensor,
     y: Tensor,
     loss: str | Loss = "mse",
     *,
-    history: dict[str, list[Any]] | None = None,
+    history: Any = None,
     blocks: Stages = None,
     title: str | None = None,
 ) -> Report:
     """Examine any model on held-out rows. Print the report for its findings, or `save` it as an HTML page.
 
-    `history` is that of a `Run`. `blocks` names the modules to remove and swap, if those found are not the right ones.
+    `history` is a `Run` or its history. `blocks` names the modules to remove and swap, in place of those found.
     """
     seen = examine(model, x, y, loss, blocks=blocks)
     with evaluating(model), torch.no_grad():
@@ -40,11 +42,15 @@ def inspect(
         errors = [class_errors("class", actual.flatten().numpy(), output.argmax(-1).flatten().numpy(), classes)]
     elif output.numel() == actual.numel():
         errors = [regression_errors("output", *(part.double().flatten().numpy() for part in (actual, output)))]
-    return assemble(title or f"Report on {type(model).__name__}", seen, history or {}, errors)
+    return assemble(
+        title or f"Report on {type(model).__name__}", seen, getattr(history, "history", history) or {}, errors
+    )
 
 
 def assemble(title: str, seen: Examination, history: dict[str, list[Any]], errors: list[Section]) -> Report:
-    findings = seen.faults() + _memorising(seen.loss, history)
+    findings = (
+        [section.finding for section in errors if section.finding] + seen.faults() + _memorising(seen.loss, history)
+    )
     curves = [Section("Learning curves", panels=history_panels(history))] if history else []
     return Report(title, findings or [_HEALTHY], [*curves, *errors, *_evidence(seen)])
 

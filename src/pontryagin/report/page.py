@@ -28,6 +28,7 @@ class Section:
     text: str = ""
     table: Sequence[Sequence[str]] = ()  # Its first row is the header.
     panels: list[Panel] = field(default_factory=list)
+    finding: str = ""
 
     def html(self) -> str:
         parts = [f"<h2>{escape(self.title)}</h2>", f"<p>{escape(self.text)}</p>" * bool(self.text)]

@@ -1,5 +1,6 @@
 """The batches of a run, from tensors, arrays, a Dataset or a DataLoader."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
@@ -9,46 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from pontryagin.control.replay import device_of
-
-Batch = tuple[Any, Any]
+from pontryagin.control.tensors import Batch, as_tensor, placer
 
 
 def default_batch_size(rows: int) -> int:
     return 128 if rows < 5000 else 512
 
 
-def _as_tensor(values: Any) -> Tensor:
-    if isinstance(values, Tensor):
-        return values.detach()
-    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
-
-
-def placer(model: nn.Module) -> Callable[[Batch], Batch]:
-    """A function that puts a batch on the model's device, in its precision."""
-    device = device_of(model)
-    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.get_default_dtype())
-    takes_tokens = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
-
-    def move(part: Any, cast_whole_numbers: bool) -> Any:
-        if not isinstance(part, Tensor):
-            return part
-        cast = part.is_floating_point() or (cast_whole_numbers and not part.is_complex())
-        return part.to(device, dtype if cast else part.dtype)
-
-    def place(batch: Batch) -> Batch:
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise ValueError("Each batch must be a pair (x, y).")
-        return move(batch[0], not takes_tokens), move(batch[1], False)
-
-    return place
-
-
 class TensorBatches:
     """Shuffled anew each epoch, from the seed alone, so a run can take up at any step. Sizes differ by at most one."""
 
     def __init__(self, x: Any, y: Any, batch_size: int | None, seed: int) -> None:
-        self.x, self.y, self._seed = _as_tensor(x), _as_tensor(y), seed
+        self.x, self.y, self._seed = as_tensor(x), as_tensor(y), seed
         if not self.x.ndim or not self.y.ndim or len(self.x) != len(self.y) or not len(self.x):
             raise ValueError(
                 f"x and y need the same, non-zero number of rows: {tuple(self.x.shape)}, {tuple(self.y.shape)}."
@@ -57,6 +30,12 @@ class TensorBatches:
             if values.is_floating_point() and not all(end.isfinite() for end in values.aminmax()):
                 raise ValueError(f"{name} holds NaN or infinite values. Fill them in, or drop those rows.")
         self.per_epoch: int | None = -(-len(self.x) // (batch_size or default_batch_size(len(self.x))))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for values in (self.x, self.y):
+            digest.update(values.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
+        return f"{digest.hexdigest()}-{self._seed}-{self.per_epoch}"
 
     def once(self) -> Iterator[Batch]:
         assert self.per_epoch
@@ -114,16 +93,10 @@ def as_batches(data: Any, batch_size: int | None, seed: int) -> Batches:
 
 @torch.no_grad()
 def mean_over(model: nn.Module, batches: Batches, measure: Callable[[Tensor, Tensor], Any]) -> float:
-    """The mean of `measure(output, target)` over all rows, in evaluation mode."""
-    modes, place = {module: module.training for module in model.modules()}, placer(model)
-    total = rows = 0.0
-    try:
-        model.eval()
-        for x, y in map(place, batches.once()):
-            total, rows = total + float(measure(model(x), y)) * len(y), rows + len(y)
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    """The mean of `measure(output, target)` over all rows."""
+    total, rows, place = 0.0, 0, placer(model)
+    for x, y in map(place, batches.once()):
+        total, rows = total + float(measure(model(x), y)) * len(y), rows + len(y)
     if not rows:
         raise ValueError("The validation data gave no batches.")
     return total / rows

@@ -43,7 +43,7 @@ class Entry:
 
 @dataclass
 class Comparison:
-    """Prints as a table of medians and ranges. Without test data, "test" repeats the validation score."""
+    """Prints as a table of medians and ranges. Without test data, each entry's `test` is empty."""
 
     entries: list[Entry]
     steps: int
@@ -59,7 +59,7 @@ class Comparison:
             rate = "" if entry.lr is None else f"{entry.lr:.2g}" + " (edge of grid)" * entry.lr_at_edge
             figures = (entry.val, entry.test, entry.seconds, entry.seconds_to_target)
             rows.append((entry.method, rate, *(median_and_range(values) if values else "" for values in figures)))  # type: ignore[arg-type]
-        return aligned([row[: 5 if self.target is None else 6] for row in rows])
+        return aligned(list(zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True)))
 
     def as_json(self) -> dict[str, Any]:
         return finite_json(asdict(self))
@@ -132,7 +132,13 @@ def _enter(
     elif lr is None:
         lr = (tuning := contest.tune(name, steps, trials)).best
     results = [contest.result(name, lr, steps, seed) for seed in range(seeds)]
-    entry = Entry(name, lr, [r.val for r in results], [r.test for r in results], [r.run.seconds for r in results])
+    entry = Entry(
+        name,
+        lr,
+        [r.val for r in results],
+        [r.test for r in results if contest.test is not None],
+        [r.run.seconds for r in results],
+    )
     if tuning:
         entry.tuning, entry.lr_at_edge = dict(sorted(tuning.scores.items())), tuning.at_edge
     history = sorted(results, key=lambda result: result.val)[seeds // 2].run.history

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import Dataset
 
 from pontryagin.control.losses import Loss, resolve_loss
-from pontryagin.control.replay import device_of
+from pontryagin.control.replay import device_of, evaluating
+from pontryagin.control.tensors import Batch, placer
 from pontryagin.models.perceptron import Perceptron
 from pontryagin.optim.msa import EMSA
-from pontryagin.training.batches import Batch, Batches, TensorBatches, as_batches, mean_over, placer
+from pontryagin.training.batches import Batches, TensorBatches, as_batches, mean_over
 from pontryagin.training.loop import Loop
 from pontryagin.training.methods import make_optimizer
 from pontryagin.training.progress import progress_bar
@@ -82,13 +86,21 @@ def fit(
     if checkpoint is not None and not isinstance(batches, TensorBatches):
         raise ValueError("A DataLoader's position cannot be saved. To use checkpoint=, give the data as (x, y).")
 
-    team = Team(device_of(model))
-    team.copy_leader(model)
-    if not isinstance(optimizer, Optimizer):
+    if isinstance(optimizer, type) and "model" not in signature(optimizer).parameters:
+        optimizer = optimizer(model.parameters())
+    elif not isinstance(optimizer, Optimizer):
         optimizer = make_optimizer(optimizer, model) if isinstance(optimizer, str) else optimizer(model)
     if not set(model.parameters()).intersection(p for group in optimizer.param_groups for p in group["params"]):
         raise ValueError("The optimizer holds none of this model's parameters. Build it from the same model.")
-    epoch_steps = math.ceil(epochs * (batches.per_epoch or sum(1 for _ in batches.once()))) if epochs else None
+    if isinstance(schedule, ReduceLROnPlateau) and val is None:
+        raise ValueError("ReduceLROnPlateau follows the validation score: give val= too.")
+    if not isinstance(ranks := getattr(optimizer, "distributed", True), bool):
+        raise ValueError("fit trains on all ranks or on one. For a process group of your own, write the loop.")
+    team = Team(device_of(model), alone=not ranks)
+    team.copy_leader(model)
+    # Ranks whose loaders differ in length must still stop together.
+    batches.per_epoch = int(team.agree(batches.per_epoch or (sum(1 for _ in batches.once()) if epochs else 0))) or None
+    epoch_steps = math.ceil(epochs * (batches.per_epoch or 1)) if epochs else None
     most = min(filter(None, (steps, epoch_steps)), default=None if max_seconds else DEFAULT_STEPS)
     stagewise = isinstance(optimizer, EMSA)
     if schedule is None:
@@ -96,11 +108,13 @@ def fit(
         schedule = "constant" if self_paced else "warmup-decay"
     unbounded = isinstance(optimizer, EMSA) and not optimizer.adaptive
 
+    same_on_all_ranks = isinstance(batches, TensorBatches) or isinstance(data, Dataset)
+
     loop = Loop(
         model,
         optimizer,
         batches,
-        _backward(model, loss, Team(device_of(model), alone=stagewise), isinstance(batches, TensorBatches)),
+        _backward(model, loss, Team(device_of(model), stagewise or not ranks), same_on_all_ranks),
         scorer(model, val, resolve_loss(metric or loss), batch_size),
         val_every,
         Budget(most, max_seconds),
@@ -150,10 +164,13 @@ def _backward(model: nn.Module, loss: Loss, team: Team, split_batches: bool) -> 
 def scorer(model: nn.Module, val: Any, measure: Loss, batch_size: int | None) -> Callable[[], float] | None:
     if val is None:
         return None
-    if callable(val):
-        return lambda: float(val(model))
-    batches = as_batches(val, batch_size, seed=0)
-    return lambda: mean_over(model, batches, measure)
+    batches = None if callable(val) else as_batches(val, batch_size, seed=0)
+
+    def score() -> float:
+        with evaluating(model):
+            return float(val(model)) if batches is None else mean_over(model, batches, measure)
+
+    return score
 
 
 def _fit_perceptron(model: Perceptron, batches: Batches, epochs: float | None) -> Run:

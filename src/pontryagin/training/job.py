@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from pontryagin.data.errors import InputError
 from pontryagin.data.problem import Problem, Reading, load_problem
 from pontryagin.training.devices import usable_device
 from pontryagin.training.methods import method_name
@@ -44,8 +43,6 @@ def fit_to_folder(
     began, recipe = time.perf_counter(), replace(recipe, method=method_name(recipe.method))
     workspace, team = Workspace(output), Team(place := usable_device(device))
     workspace.check(overwrite, resume)
-    if overwrite and workspace.output in source.resolve().parents:
-        raise InputError(f"Overwriting {output} would delete the data inside it. Choose another -o.")
     problem = load_problem(source, reading, recipe.seed, test)
     paths = {
         name: path and os.path.relpath(path.resolve(), workspace.output)

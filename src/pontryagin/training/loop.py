@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,8 +15,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pontryagin.control.replay import RandomState, device_of
+from pontryagin.control.tensors import Batch
 from pontryagin.data.errors import InputError
-from pontryagin.training.batches import Batch, Batches
+from pontryagin.training.batches import Batches, TensorBatches
 from pontryagin.training.run import Run
 from pontryagin.training.schedule import Budget, Rates
 from pontryagin.training.stopping import Stopping
@@ -165,12 +167,14 @@ class Loop:
         if run.stop_reason != "interrupted":
             self.team.copy_leader(self.model)
 
+    @cached_property
     def _fingerprint(self) -> list[Any]:
+        assert isinstance(self.batches, TensorBatches)
         return [
             type(self.optimizer).__name__,
             self.budget.steps,
             self.budget.seconds,
-            self.batches.per_epoch,
+            self.batches.fingerprint(),
             self.team.size,
         ]
 
@@ -179,13 +183,13 @@ class Loop:
         if self.team.leads:
             parts = {"model": self.model, "optimizer": self.optimizer, "rates": self.rates}
             state = {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
-            progress = {"run": vars(self.run), "best": vars(self._best), "random": random, "fit": self._fingerprint()}
+            progress = {"run": vars(self.run), "best": vars(self._best), "random": random, "fit": self._fingerprint}
             save_checkpoint(state | progress, path)
 
     def _load(self, path: Path) -> None:
         state = load_checkpoint(path)
-        if state["fit"] != self._fingerprint():
-            raise InputError(f"{path} is from a fit with another method, budget, batch size or number of processes.")
+        if state["fit"] != self._fingerprint:
+            raise InputError(f"{path} is from a fit with another method, budget, data, seed or number of processes.")
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.rates.load_state_dict(state["rates"])

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import warnings
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from pontryagin.training.scores import outputs_of
 FORMAT = "pontryagin-run"
 RUN_VERSION = 1
 _WEIGHTS = "weights.safetensors"
+RUN_FILES = ("run.json", "history.json", "curves.png", _WEIGHTS)
+REPORT = "report.html"
 
 
 @dataclass
@@ -36,13 +39,20 @@ class SavedRun:
     summary: dict[str, Any]
     histories: list[History]
 
+    def data_paths(self, folder: Path) -> tuple[Path, Path | None]:
+        """Where the fit found its data and its test data, for a run that is in `folder`."""
+        source, test = (self.summary["data"][key] for key in ("path", "test"))
+        return (folder.resolve() / source).resolve(), test and (folder.resolve() / test).resolve()
+
     def predict(self, data: Any, **spelling: Any) -> pd.DataFrame:
         """One row for each row of a file, folder, data frame or array, and one column for each target.
 
         Keywords say how the file is spelled where it cannot tell: `missing`, `decimal`, `dates` and `header`.
         """
-        given = replace(Spelling(), **spelling)
+        given = Spelling(**spelling)
         opened = open_like(data, self.encoding, replace(given, missing=(*self.spelling.missing, *given.missing)))
+        for message in self.encoding.unseen_categories(opened):
+            warnings.warn(message, stacklevel=2)
         predictions = self.encoding.decode(outputs_of(self.model, self.encoding.inputs(opened)))
         if isinstance(opened, Images) and opened.files:
             predictions.insert(0, "file", opened.files)
@@ -108,7 +118,7 @@ def load_run(folder: str | Path) -> SavedRun:
         shape, outputs = tuple(encoding.image_shape or [encoding.input_width]), sum(t.width for t in encoding.targets)
         model = Ensemble([architecture.build(shape, outputs) for _ in range(record["members"])])
         model.load_state_dict(safetensors.torch.load_file(folder / _WEIGHTS))
-        spelling = Spelling(**record["spelling"] | {"missing": tuple(record["spelling"]["missing"])})
+        spelling = Spelling(**record["spelling"])
         histories = json.loads((folder / "history.json").read_bytes())
         return SavedRun(model.eval(), architecture, encoding, spelling, record["summary"], histories)
     except InputError:
@@ -119,9 +129,10 @@ def load_run(folder: str | Path) -> SavedRun:
         raise InputError(damaged.replace("{}", "run.json or history.json is not as it was written")) from error
 
 
-def check_not_an_input(output: Path, run: Path, data: Path | None) -> None:
-    own = [run / name for name in ("run.json", "history.json", _WEIGHTS)]
-    if output.is_dir() or any(
-        path and path.exists() and output.exists() and output.samefile(path) for path in (*own, data)
-    ):
+def check_output(output: Path, suffix: str, folder: Path, data: Path | None) -> None:
+    """Refuse a name that would destroy a part of the run or its data, or that promises another format."""
+    kept = [*(folder / name for name in RUN_FILES), *load_run(folder).data_paths(folder), data]
+    if output.is_dir() or any(path and path.is_file() and output.exists() and output.samefile(path) for path in kept):
         raise InputError(f"{output} is a folder, the data or a part of the run. Choose another -o.")
+    if output.suffix.lower() in (".xlsx", ".xls", ".parquet", ".npz", ".json", ".png", ".pdf"):
+        raise InputError(f"{output} would not be what its name says. Choose an -o that ends in {suffix}.")

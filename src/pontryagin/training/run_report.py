@@ -15,18 +15,21 @@ from pontryagin.training.job import data_fingerprint
 from pontryagin.training.run_folder import SavedRun, load_run
 from pontryagin.training.scores import outputs_of, target_loss
 
+_LEAST_ROWS = 5
+
 
 def _held_out(run: SavedRun, folder: Path) -> Split:
     """A run folder holds none of the user's rows, so they are read again from where the fit found them."""
     data = run.summary["data"]
-    source, test = (path and (folder.resolve() / path).resolve() for path in (data["path"], data["test"]))
+    source, test = run.data_paths(folder)
     if source.exists() and (test is None or test.exists()):
         reading = Reading(tuple(data["targets"]), tuple(data["drop"]), data["task"], run.spelling)
         problem = load_problem(source, reading, run.summary["recipe"]["seed"], test)
         if data_fingerprint(problem) == data["sha256"]:
             return problem.test
     raise InputError(
-        f"The run's data at {source} has moved or changed. Give rows that it was not trained on with --data."
+        f"The run's data at {source}{f' or {test}' if test else ''} has moved or changed. "
+        "Give rows that it was not trained on with --data."
     )
 
 
@@ -35,6 +38,10 @@ def inspect_run(folder: Path, data: Path | None = None) -> Report:
     run = load_run(folder)
     targets = run.encoding.targets
     x, y = labelled(open_like(data, run.encoding, run.spelling), run.encoding) if data else _held_out(run, folder)
+    if len(x) < _LEAST_ROWS:
+        raise InputError(
+            f"{len(x)} held-out rows are too few to judge a network by. Give {_LEAST_ROWS} or more with --data."
+        )
     errors = []
     for target, output, actual in zip(targets, run.encoding.split(outputs_of(run.model, x)), y.T, strict=True):
         if target.classes:

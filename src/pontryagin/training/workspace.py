@@ -5,13 +5,13 @@ import shutil
 from pathlib import Path
 
 from pontryagin.data.errors import InputError
-from pontryagin.training.run_folder import is_run, write_json
+from pontryagin.training.run_folder import REPORT, RUN_FILES, is_run, write_json
 
 
 class Workspace:
     def __init__(self, output: Path) -> None:
         self.output = output.resolve()
-        self.folder = self.output.with_name(self.output.name + ".unfinished")
+        self.folder = self.output.parent / f"{self.output.name}.unfinished"
         self.finished = self.folder / "finished"
         self._marker = self.folder / "fit.json"
         self._shown = output
@@ -25,6 +25,10 @@ class Workspace:
             raise InputError(f"{self._shown} exists and is not a run folder. Choose another -o.")
         if self._occupied() and not (overwrite or resume):
             raise InputError(f"{self._shown} already holds a run. Choose another -o, or pass --overwrite.")
+        if overwrite and self._occupied():
+            names = sorted({path.name for path in self.output.iterdir()} - {*RUN_FILES, REPORT, ".DS_Store"})
+            if names:
+                raise InputError(f"Overwriting {self._shown} would delete your {names[0]} in it. Move that out first.")
         if self._marker.exists() and not (overwrite or resume):
             raise InputError(f"An unfinished fit of {self._shown} exists. Pass --resume to carry on, or --overwrite.")
 
