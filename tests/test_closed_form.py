@@ -10,7 +10,7 @@ import pontryagin as pt
 from pontryagin.control.layers import find_affine_layers
 from pontryagin.control.moments import layout_of, measure
 from pontryagin.control.recorder import Recorder
-from pontryagin.maximisers.closed_form import input_scales, inverse_factor, maximise, polar_factor
+from pontryagin.maximisers.closed_form import input_scales, inverse_factor, maximise
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -20,10 +20,10 @@ def random_blocks(count, size):
     return rows.mT @ rows / (3 * size)
 
 
-def factors(g, a, epsilon, root):
+def factors(g, a, epsilon):
     scales = input_scales(a, 1)
-    left, _ = inverse_factor(g, torch.full((len(g),), epsilon), None, root)
-    right, _ = inverse_factor(a, torch.full((len(a),), epsilon), scales, root)
+    left, _ = inverse_factor(g, torch.full((len(g),), epsilon), None)
+    right, _ = inverse_factor(a, torch.full((len(a),), epsilon), scales)
     return left, right, torch.diag(scales.flatten())
 
 
@@ -34,7 +34,7 @@ def factors(g, a, epsilon, root):
 def test_direction_solves_the_penalised_problem(outputs, inputs, epsilon):
     g_blocks, a_blocks = random_blocks(*outputs), random_blocks(*inputs)
     g, a = torch.block_diag(*g_blocks), torch.block_diag(*a_blocks)
-    left, right, s = factors(g_blocks, a_blocks, epsilon, root=False)
+    left, right, s = factors(g_blocks, a_blocks, epsilon)
     slope = torch.randn(len(g), len(a))
 
     def penalties(d):
@@ -50,24 +50,18 @@ def test_direction_solves_the_penalised_problem(outputs, inputs, epsilon):
     torch.testing.assert_close(square.squeeze(), (direction[0] @ (a + epsilon * s) @ direction[0].T).trace())
 
 
-def test_polar_factor_keeps_the_singular_vectors_and_evens_the_values():
-    x = torch.randn(1, 9, 4) * torch.tensor([1, 0.5, 0.2, 0.1])
-    u, before, vh = torch.linalg.svd(x[0], full_matrices=False)
-    after = u.T @ polar_factor(x, 5)[0] @ vh.T
-    torch.testing.assert_close(after, after.diag().diag())
-    assert before.max() / before.min() > 8
-    assert after.diag().max() / after.diag().min() < 1.8
-
-
-def test_spectral_direction_is_the_polar_factor_in_whitened_coordinates():
-    g, a = random_blocks(1, 3), random_blocks(1, 4)
-    left, right, s = factors(g, a, 0.1, root=True)
-    torch.testing.assert_close(right[0].T @ right[0], (a[0] + 0.1 * s).inverse())
-    slope = torch.randn(1, 3, 4)
-    direction, square = maximise(slope, left, right, spectral=True)
-    u, _, vh = torch.linalg.svd((left @ slope @ right.mT)[0], full_matrices=False)
-    core = u.T @ left[0].T.inverse() @ direction[0] @ right[0].inverse() @ vh.T
-    torch.testing.assert_close(core, core.diag().abs().diag())
+@pytest.mark.parametrize("shape", [(3, 5), (5, 3)])
+def test_the_spectral_direction_flattens_the_singular_values_in_whitened_coordinates(shape):
+    g, a = random_blocks(1, shape[0]), random_blocks(1, shape[1])
+    left, right, s = factors(g, a, 0.1)
+    roots = [torch.linalg.cholesky(x) for x in (g[0] + 0.1 * torch.eye(shape[0]), a[0] + 0.1 * s)]
+    u, _, vh = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    before = torch.tensor([1, 0.3, 0.1])
+    direction, square = maximise((roots[0] @ u @ before.diag() @ vh @ roots[1].T)[None], left, right, spectral=True)
+    core = u.T @ roots[0].T @ direction[0] @ roots[1] @ vh.T
+    after = before * (1 - 0.85 * before**2 / before.square().norm())
+    torch.testing.assert_close(core / core.norm(), after.diag() / after.norm())
+    assert 0 < after.max() < 3 * after.min()
     torch.testing.assert_close(square.squeeze(), (direction[0] @ (a[0] + 0.1 * s) @ direction[0].T).trace())
 
 
@@ -121,6 +115,7 @@ def test_every_use_of_a_weight_in_a_derivative_loss_is_seen(convolution):
     model = nn.Sequential(kind(2, 5), nn.Tanh(), kind(5, 4), nn.Tanh(), kind(4, 1))
     recorder = Recorder(model, layers := find_affine_layers(model))
     recorder.follows_derivatives = True
+    recorder.begin_step(sampling=True, salt=0)
     x = torch.randn((6, 2, 5) if convolution else (6, 2), requires_grad=True)
     u = model(x)
     (first,) = torch.autograd.grad(u.sum(), x, create_graph=True)

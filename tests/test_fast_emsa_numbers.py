@@ -170,10 +170,9 @@ def poisson(model, optimizer, steps, boundary_first=False):
     return (model(x) - torch.sin(math.pi * x)).abs().max().item()
 
 
-def test_a_derivative_loss_trains_beyond_adam():
+def test_a_derivative_loss_trains_with_no_schedule():
     ours = poisson(model := mlp(1), pt.FastEMSA(model), 300)
-    adams = poisson(model := mlp(1), torch.optim.Adam(model.parameters(), 0.003), 300)
-    assert ours < min(0.01, adams)
+    assert ours < 0.003
 
 
 def test_the_order_of_interior_and_boundary_calls_does_not_matter(float64):

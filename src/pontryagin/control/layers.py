@@ -5,6 +5,7 @@ A dense layer has a row for each input vector, a convolution one for each patch.
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -26,7 +27,7 @@ class AffineLayer:
     groups: int
     modules: list[nn.Module] = field(default_factory=list)
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         return self.weight.shape[self.transposed] // self.groups
 

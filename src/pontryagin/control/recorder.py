@@ -79,7 +79,10 @@ class Recorder:
         self._rows_run: dict[AffineLayer, int] = {}
         # Held weakly, so that what a pass without weight gradients staged goes with its graph.
         self._staged: dict[AffineLayer, WeakKeyDictionary[_Use, Tensor]] = {}
-        self._committing: set[AffineLayer] = set()
+        self._layers = layers
+        # Hooks that only sampling needs are removed after it, since even an idle one costs time.
+        self._committing: dict[AffineLayer, RemovableHandle] = {}
+        self._aliasing: list[RemovableHandle] = []
         self._handles: list[RemovableHandle] = []
         self._arrived: dict[_Use, Tensor] = {}
         self._compiled_uses: dict[AffineLayer, list[_Use]] = {}
@@ -87,10 +90,7 @@ class Recorder:
             for module in layer.modules:
                 tap = CompiledTap(partial(self._record_compiled, layer, module))
                 on_output = LocalHook(partial(self._on_output, layer, tap))
-                self._handles += [
-                    module.register_forward_pre_hook(LocalHook(self._alias_input)),
-                    module.register_forward_hook(on_output, prepend=True, with_kwargs=True),
-                ]
+                self._handles.append(module.register_forward_hook(on_output, prepend=True, with_kwargs=True))
         self._handles.append(model.register_forward_pre_hook(LocalHook(self._drop_staged)))
 
     @staticmethod
@@ -110,6 +110,13 @@ class Recorder:
     def begin_step(self, sampling: bool, salt: int) -> None:
         self.clear()
         self._drop_staged()
+        for handle in (*self._committing.values(), *self._aliasing):
+            handle.remove()
+        modules = [m for layer in self._layers for m in layer.modules] if sampling and self.follows_derivatives else []
+        self._committing, self._aliasing = (
+            {},
+            [m.register_forward_pre_hook(LocalHook(self._alias_input)) for m in modules],
+        )
         self.sampling, self.salt, self._rows_run, self.saw_empty_batch = sampling, salt, {}, False
 
     def remove(self) -> None:
@@ -124,7 +131,7 @@ class Recorder:
 
     def _alias_input(self, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """A view of the input receives the costate that this layer alone hands back."""
-        if torch.compiler.is_compiling() or not (self.sampling and self.follows_derivatives and arguments):
+        if torch.compiler.is_compiling() or not arguments:
             return None
         x = arguments[0]
         return (x.view_as(x), *arguments[1:]) if x.requires_grad and x.layout == torch.strided else None
@@ -132,16 +139,16 @@ class Recorder:
     def _on_output(
         self, layer: AffineLayer, tap: CompiledTap, module: Any, arguments: Any, keywords: dict[str, Any], z: Tensor
     ) -> Tensor | None:
-        if not (z.requires_grad and module.weight.requires_grad):
+        if not z.requires_grad:
             return None
         x = arguments[0] if arguments else next(iter(keywords.values()))
         if torch.compiler.is_compiling():
-            return None if torch.compiler.is_exporting() else tap(x, z)
-        # Sparse inputs, other devices' replicas, traces and torch.func's wrapped tensors go unsampled.
-        plain = x.layout == torch.strided and not x.is_nested and z.device == layer.weight.device
-        if not plain or torch.jit.is_tracing() or torch.func.debug_unwrap(z) is not z:
+            return None if torch.compiler.is_exporting() or not module.weight.requires_grad else tap(x, z)
+        if z.is_nested or not (self._count(layer, z) and self.sampling):
             return None
-        if not (self._count(layer, z) and self.sampling):
+        # Sparse inputs, other devices' replicas, traces and torch.func's wrapped tensors go unsampled.
+        plain = layer.weight.requires_grad and x.layout == torch.strided and z.device == layer.weight.device
+        if not plain or torch.jit.is_tracing() or torch.func.debug_unwrap(z) is not z:
             return None
         if not layer.convolution and z.ndim != 2:
             z = z.clone()  # This output is a view, whose hooks are lost if an in-place operation follows.
@@ -171,7 +178,7 @@ class Recorder:
 
     def _watch(self, use: _Use, operand: Tensor, result: Tensor) -> None:
         result.register_hook(partial(self._on_result_gradient, use))
-        if self.follows_derivatives and operand.requires_grad and not operand.is_leaf:
+        if self._aliasing and operand.requires_grad and not operand.is_leaf:
             operand.register_hook(partial(self._on_operand_gradient, use))
 
     def _on_result_gradient(self, use: _Use, gradient: Tensor | None) -> Tensor | None:
@@ -200,8 +207,7 @@ class Recorder:
         layer = use.layer
         self._forget_if_zeroed(layer)
         if layer not in self._committing:
-            self._committing.add(layer)
-            self._handles.append(layer.weight.register_post_accumulate_grad_hook(partial(self._commit, layer)))
+            self._committing[layer] = layer.weight.register_post_accumulate_grad_hook(partial(self._commit, layer))
         self._note_arrival(use)
         self._staged.setdefault(layer, WeakKeyDictionary())[use] = gradient
 

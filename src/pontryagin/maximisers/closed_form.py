@@ -9,8 +9,7 @@ M and D are (layers, outputs, inputs). A and G are block diagonal, stored as (la
 import torch
 from torch import Tensor
 
-_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Keller Jordan's coefficients, from Muon
-_POLAR_ITERATIONS = 1  # The gain comes from the few largest directions; five iterations trained no better.
+_FLATTENING = 0.85
 
 
 def _tiny(x: Tensor) -> float:
@@ -34,8 +33,8 @@ def input_scales(inputs: Tensor, layers: int) -> Tensor:
     return torch.where(scales > _tiny(inputs) ** 0.5, scales, 1).view(inputs.shape[:2])
 
 
-def inverse_factor(blocks: Tensor, damping: Tensor, scales: Tensor | None, root: bool) -> tuple[Tensor, Tensor]:
-    """(X + εS)⁻¹ or, with `root`, an R for which RᵀR is that inverse; and which blocks failed to factorise.
+def inverse_factor(blocks: Tensor, damping: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+    """(X + εS)⁻¹, and which blocks failed to factorise.
 
     `damping` holds ε for each block, and `scales` the diagonal of S, which is the identity if None.
     """
@@ -51,7 +50,7 @@ def inverse_factor(blocks: Tensor, damping: Tensor, scales: Tensor | None, root:
         factor = torch.linalg.solve_triangular(lower, identity.expand_as(lower), upper=False)
         failed = errors != 0
     factor = factor if shrink is None else factor * shrink
-    return factor if root else torch.bmm(factor.mT, factor), failed
+    return torch.bmm(factor.mT, factor), failed
 
 
 def _left(blocks: Tensor, x: Tensor) -> Tensor:
@@ -66,31 +65,29 @@ def _right(x: Tensor, blocks: Tensor) -> Tensor:
     return torch.bmm(x, blocks) if len(blocks) == len(x) else _left(blocks.mT, x.mT).mT
 
 
-def polar_factor(x: Tensor, iterations: int) -> Tensor:
-    """x with its singular values brought toward 1 by Newton-Schulz iterations; each evens out a factor of about 3."""
-    if x.shape[1] > x.shape[2]:
-        return polar_factor(x.mT, iterations).mT
-    linear, cubic, quintic = _NEWTON_SCHULZ
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(_tiny(x))
-    for iteration in range(iterations):
-        square = torch.bmm(x, x.mT)
-        if not iteration:  # A tighter bound on the largest singular value than the first
-            size = torch.linalg.vector_norm(square, dim=(1, 2), keepdim=True).clamp_min(_tiny(x))
-            square, x = square / size, x * size.rsqrt()
-        x = torch.baddbmm(x, torch.baddbmm(square, square, square, beta=cubic, alpha=quintic), x, beta=linear)
-    return x
+def _flatten(slope: Tensor, half: Tensor, direction: Tensor) -> Tensor:
+    """One Newton-Schulz step toward the polar factor of the whitened slope X: X − c·X XᵀX / ‖XᵀX‖.
+
+    Takes M, (G + εI)⁻¹ M and the direction, and returns the second for the new X. It needs no matrix roots, because
+    D Mᵀ and Dᵀ M have the eigenvalues of XᵀX.
+    """
+    wide = slope.shape[1] <= slope.shape[2]
+    gram = torch.bmm(direction, slope.mT) if wide else torch.bmm(direction.mT, slope)
+    gram.div_(gram.diagonal(dim1=1, dim2=2).sum(1).view(-1, 1, 1).clamp_min_(_tiny(gram)))
+    gram.mul_((gram * gram.mT).sum((1, 2), keepdim=True).clamp_min_(1 / gram.shape[1]).rsqrt_())
+    return half.baddbmm(gram, half, alpha=-_FLATTENING) if wide else half.baddbmm(half, gram, alpha=-_FLATTENING)
 
 
 def maximise(slope: Tensor, costate_factor: Tensor, input_factor: Tensor, spectral: bool) -> tuple[Tensor, Tensor]:
     """The maximiser's direction D for M = `slope`, and its squared size tr(D (A + εS) Dᵀ) as (layers, 1, 1).
 
-    The factors come from `inverse_factor`, with `root=spectral`. The spectral norm bounds the worst direction rather
-    than the mean: it whitens M on both sides, takes the polar factor, and maps that back.
+    The factors come from `inverse_factor`. The spectral norm bounds the worst direction rather than the mean, so it
+    holds back the few directions that dominate.
     """
     slope = slope / slope.abs().amax((1, 2), keepdim=True).clamp_min_(_tiny(slope))
     half = _left(costate_factor, slope)
-    if spectral:
-        half = _left(costate_factor.mT, polar_factor(_right(half, input_factor.mT), _POLAR_ITERATIONS))
-        return _right(half, input_factor), half.square().sum((1, 2), keepdim=True)
     direction = _right(half, input_factor)
+    if spectral and min(slope.shape[1:]) > 1:
+        half = _flatten(slope, half, direction)
+        direction = _right(half, input_factor)
     return direction, half.mul_(direction).sum((1, 2), keepdim=True)

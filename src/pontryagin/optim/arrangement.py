@@ -82,8 +82,8 @@ class Arrangement:
         for (layout, numbers, *_), layers in alike.items():
             most = max(1, _MAX_STACK_ENTRIES // layers[0].weight.numel())
             for start in range(0, len(layers), most):
-                members, spectral = layers[start : start + most], groups[numbers[0]]["norm"] == "spectral"
-                self.stacks[Stack(members, [states[layer.weight] for layer in members], layout, spectral)] = numbers
+                members, norm = layers[start : start + most], groups[numbers[0]]["norm"]
+                self.stacks[Stack(members, [states[layer.weight] for layer in members], layout, norm)] = numbers
         self.diagonal = [(p, number) for p, number in self._numbers.items() if p.grad is not None and p not in stacked]
 
     def plan(self, groups: Groups, states: States) -> Plan:

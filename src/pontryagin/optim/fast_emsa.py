@@ -4,6 +4,7 @@ import copy
 import math
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -23,7 +24,7 @@ from pontryagin.optim.ranks import process_group
 from pontryagin.optim.sampling import Sampling, local_sampling, pooled_sampling
 from pontryagin.optim.saved import progress_of, with_progress
 
-DEFAULT_LR = 0.03
+DEFAULT_LR = 0.05
 _FACTORISATION_ATTEMPTS = 7
 
 
@@ -39,6 +40,7 @@ class FastEMSA(AttachedOptimizer):
         momentum: The decay of the running sum of gradients.
         weight_decay: Decoupled, as in AdamW. Spares biases and normalisation parameters.
         norm: "rms" bounds the mean movement of a layer's output, "spectral" that of its worst direction.
+            "auto" takes the second for small layers, where it is cheap.
         params: Parameters or parameter groups to train; all of the model's by default.
         distributed: Under `torch.distributed`, the ranks that hold replicas of the model: True for all of them,
             a process group, or False if this rank trains alone.
@@ -55,9 +57,9 @@ class FastEMSA(AttachedOptimizer):
         model: nn.Module,
         lr: float = DEFAULT_LR,
         *,
-        momentum: float = 0.9,
+        momentum: float = 0.85,
         weight_decay: float = 0.0,
-        norm: Literal["rms", "spectral"] = "rms",
+        norm: Literal["auto", "rms", "spectral"] = "auto",
         params: Iterable[Any] | None = None,
         distributed: "bool | dist.ProcessGroup" = True,
     ) -> None:
@@ -82,8 +84,8 @@ class FastEMSA(AttachedOptimizer):
         check_not_negative(**{name: settings[name] for name in ("lr", "momentum", "weight_decay")})
         if settings["momentum"] >= 1:
             raise ValueError(f"momentum must be below 1, not {settings['momentum']}.")
-        if settings["norm"] not in ("rms", "spectral"):
-            raise ValueError(f"norm must be 'rms' or 'spectral', not {settings['norm']!r}.")
+        if settings["norm"] not in ("auto", "rms", "spectral"):
+            raise ValueError(f"norm must be 'auto', 'rms' or 'spectral', not {settings['norm']!r}.")
         super().add_param_group(param_group)
 
     @property
@@ -96,7 +98,8 @@ class FastEMSA(AttachedOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad(), torch.autocast(self.param_groups[0]["params"][0].device.type, enabled=False):
+        kind = next((p.device.type for group in self.param_groups for p in group["params"]), "cpu")
+        with torch.no_grad(), torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
             self._step()
         self._recorder.begin_step(self._pace.sampling, self._pace.steps)
         return loss

@@ -14,6 +14,8 @@ from pontryagin.optim.pace import MIN_DAMPING
 
 _INPUT_SHARE_OF_DAMPING = 0.3
 _LAST_LAYER_SHARE = 0.4
+_SMALL = 400  # Inputs plus outputs up to which the spectral norm gains more than it costs
+_NARROW = 8
 _STACKED = ("momentum", "input_moment", "costate_moment", "input_factor", "costate_factor", "output_size", "reach")
 
 
@@ -35,8 +37,12 @@ def new_layer_state(layer: AffineLayer, layout: Layout) -> dict[str, Any]:
 class Stack:
     """Owns the tensors of its layers' states, which become views of them. A group of a convolution is a slot."""
 
-    def __init__(self, layers: list[AffineLayer], states: list[dict[str, Any]], layout: Layout, spectral: bool) -> None:
-        self.layers, self.states, self.layout, self.spectral = layers, states, layout, spectral
+    def __init__(self, layers: list[AffineLayer], states: list[dict[str, Any]], layout: Layout, norm: str) -> None:
+        self.layers, self.states, self.layout = layers, states, layout
+        small = layout.inputs.width + layout.outputs.width <= _SMALL * (2 if layers[0].convolution else 1)
+        self.spectral = (
+            small and min(layout.inputs.width, layout.outputs.width) > _NARROW if norm == "auto" else norm == "spectral"
+        )
         self.slots = len(layers) * layout.groups
         device, self.dtype = layers[0].weight.device, working_dtype(layers[0].weight)
         self.tensors = {name: torch.cat([s[name].to(device, self.dtype) for s in states]) for name in _STACKED}
@@ -115,7 +121,7 @@ class Stack:
         for name, damping in self._damping.items():
             moment, kept = self.tensors[f"{name}_moment"], self.tensors[f"{name}_factor"]
             scales = input_scales(moment, self.slots) if name == "input" else None
-            factor, failed = inverse_factor(moment, damping, scales, self.spectral)
+            factor, failed = inverse_factor(moment, damping, scales)
             torch.where(failed[:, None, None], kept, factor, out=kept)
             damping.mul_(1 + 9 * failed)
             failures.append(failed)
@@ -124,7 +130,7 @@ class Stack:
     def step(
         self, gradient: Tensor, size: Tensor, momentum: float, radius: float, decay: float, bias_radius: float
     ) -> None:
-        """Move each layer's output by the radius, in root mean square. Overwrites `gradient`.
+        """Move each layer's output by the radius, in root mean square. Overwrites `gradient` and `size`.
 
         `size` is each slot's norm of it. Where that is zero the layer rests, or old momentum would move it for ever.
         """
@@ -135,16 +141,17 @@ class Stack:
         slope = gradient.add_(kept["momentum"], alpha=momentum)
         move, square = maximise(slope, kept["costate_factor"], kept["input_factor"], self.spectral)
         # Rounding can leave no positive size to divide by; such a layer rests for this step.
-        move.mul_(square.rsqrt_().nan_to_num_(0, 0, 0).mul_(kept["reach"]).mul_(size.sign()))
-        move = move[:, : layout.outputs.width]
-        weights = move[:, :, : layout.inputs.width - layout.biased]
+        move.mul_(size.sign_().div_(square.sqrt_()).nan_to_num_(0, 0, 0).mul_(kept["reach"]))
+        if layout.outputs.blocks > 1:
+            move = move[:, : layout.outputs.width]
+        weights = move.narrow(2, 0, layout.inputs.width - layout.biased)
         weights = weights.mT if self.layers[0].transposed else weights
         for layer, change in zip(self.layers, weights.reshape(-1, *self.layers[0].weight.shape).unbind(), strict=True):
             if decay:
                 layer.weight.mul_(1 - radius * decay)
             layer.weight.sub_(change, alpha=radius)
         if layout.biased:
-            changes = move[:, :, layout.inputs.width - 1].reshape(len(self.layers), -1)
+            changes = move.select(2, layout.inputs.width - 1).reshape(len(self.layers), -1)
             for bias, change in zip(self._biases(), changes.unbind(), strict=True):
                 if bias.grad is not None:
                     bias.sub_(change, alpha=bias_radius)
