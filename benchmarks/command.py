@@ -47,9 +47,9 @@ def report(name, runs):
     return {"scores": scores, "seconds": seconds, "gigabytes": memory}
 
 
-def regression():
+def regression(names=("concrete", "energy", "yacht", "wine-red")):
     results = {}
-    for name in ("concrete", "energy", "yacht", "wine-red"):
+    for name in names:
         file, header = (TABLES / "winequality-red.csv", 1) if name == "wine-red" else (TABLES / f"{name}.txt", 0)
         splits = [set(np.loadtxt(TABLES / "splits" / name / f"index_test_{k}.txt").astype(int)) for k in range(5)]
         results[name] = report(name, [fit_split(file, rows, header=header) for rows in splits])

@@ -48,12 +48,15 @@ def removed(blocks: list[Block]) -> Any:
 
 
 def find_blocks(model: nn.Module, x: Tensor, blocks: Stages = None) -> list[Block]:
-    """Those named or, by default, the outermost members of a Sequential or ModuleList that keep their input's shape,
-    hold a weight matrix, and are more than a chain of like blocks. In the order in which they run."""
+    """The blocks named, or else the `Residual` modules, in the order in which they run.
+
+    Failing both, the outermost members of a Sequential or ModuleList that keep their input's shape, hold a weight
+    matrix, and are more than a chain of like blocks.
+    """
     names = {module: name for name, module in model.named_modules()}
     lists = [module for module in names if isinstance(module, nn.Sequential | nn.ModuleList)]
     members = {child for parent in lists for child in parent if any(p.ndim > 1 for p in child.parameters())}
-    wanted = members | {m for m in names if isinstance(m, Residual)} if blocks is None else find_stages(model, blocks)
+    wanted = ({m for m in names if isinstance(m, Residual)} or members) if blocks is None else find_stages(model, blocks)
     kept: dict[nn.Module, Block] = {}
     sums: dict[nn.Module, float] = {}
 

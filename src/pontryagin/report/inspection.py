@@ -82,7 +82,7 @@ def _evidence(seen: Examination) -> list[Section]:
             "dead": "dead",
             "saturated": "saturated",
         }
-        series = {label: _numbered(getattr(stage, key) for stage in stages) for label, key in columns.items()}
+        series = {label: _numbered([getattr(stage, key) for stage in stages], 1) for label, key in columns.items()}
         panels = [
             Panel(title, "stage, in order", unit, {label: series[label] for label in labels})
             for title, unit, labels in (

@@ -20,6 +20,7 @@ from pontryagin.training.scores import outputs_of, target_loss
 CHECKPOINT_SECONDS = 2
 _LEAST_STEPS = 400
 _MEMORISING = 0.1  # Validation loss less training loss, where a constant guess has a loss of about 1
+_CLEARLY_BETTER = 0.8
 _MAX_WEIGHTS = 200_000_000
 _COUPLED_DECAY = 1e-3  # Turns a decoupled weight decay into one of like strength for a term of the loss
 
@@ -166,7 +167,9 @@ def train(problem: Problem, recipe: Recipe, device: torch.device, checkpoints: P
     if len(candidates) > 1:
         fitting, choosing = validation_split(problem, recipe.seed)
         if gaps[chosen := choose(candidates)] > _MEMORISING:
-            chosen = choose(gentler_than(candidates[-1], recipe))
+            gentlest = choose(gentler_than(candidates[-1], recipe))
+            # Candidates are scored singly, and averaging an ensemble undoes some memorising anyway.
+            chosen = gentlest if losses[gentlest] < _CLEARLY_BETTER * losses[chosen] else chosen
     fitted = [fit_one(f"member {n + 1} of {members}", chosen, problem.train, n) for n in range(members)]
     return Trained(
         Ensemble([network for network, _ in fitted]).eval(),
