@@ -56,7 +56,9 @@ def find_blocks(model: nn.Module, x: Tensor, blocks: Stages = None) -> list[Bloc
     names = {module: name for name, module in model.named_modules()}
     lists = [module for module in names if isinstance(module, nn.Sequential | nn.ModuleList)]
     members = {child for parent in lists for child in parent if any(p.ndim > 1 for p in child.parameters())}
-    wanted = ({m for m in names if isinstance(m, Residual)} or members) if blocks is None else find_stages(model, blocks)
+    wanted = (
+        ({m for m in names if isinstance(m, Residual)} or members) if blocks is None else find_stages(model, blocks)
+    )
     kept: dict[nn.Module, Block] = {}
     sums: dict[nn.Module, float] = {}
 
