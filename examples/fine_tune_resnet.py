@@ -12,7 +12,7 @@ import transformers
 
 import pontryagin as pt
 
-FINE_TUNING_RATE = 0.01
+FINE_TUNING_RATE = 0.03
 
 
 def load(folder, part, rows):
