@@ -13,7 +13,7 @@ import transformers
 import pontryagin as pt
 
 NAME = "distilbert/distilgpt2"
-FINE_TUNING_RATE = 0.003
+FINE_TUNING_RATE = 0.01
 
 
 def windows(file, length=64):
