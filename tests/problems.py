@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import pontryagin as pt
+
 
 def regression(rows=128, inputs=4, seed=0):
     x = torch.rand(rows, inputs, generator=torch.Generator().manual_seed(seed)) * 2 - 1
@@ -50,6 +52,11 @@ def tensors_in(value):
 
 def rules(optimizer):
     return {entry.name: entry.rule for entry in optimizer.plan()}
+
+
+class FourBit(pt.WeightSet):
+    def nearest(self, wanted):
+        return wanted.round().clamp(-8, 7)
 
 
 class Wired(nn.Module):

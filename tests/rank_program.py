@@ -44,6 +44,14 @@ def own_data_and_faults(rank):
     return flat(model)
 
 
+def constrained(rank):
+    model = pt.constrain(mlp(), {"2": pt.Binary(), "4": pt.Ternary(0.7)})
+    start = model[2].weight.sign()
+    train(DistributedDataParallel(model), pt.FastEMSA(model), *regression(40 + 30 * rank, seed=rank), 60)
+    assert not torch.equal(model[2].weight.sign(), start)
+    return flat(model)
+
+
 def refusal(action):
     try:
         action()
@@ -60,6 +68,7 @@ if __name__ == "__main__":
     results = {"emsa": sharing("emsa"), "adam": sharing("adam")}
     rank = dist.get_rank()
     results["fast-emsa"], results["ddp"] = sharing("fast-emsa"), own_data_and_faults(rank)
+    results["constrained"] = constrained(rank)
     x = torch.arange(8.0)[:, None]
     seen = results["rows"] = []
     pt.fit(nn.Linear(1, 1), torch.utils.data.TensorDataset(x, x), lambda out, y: seen.append(y) or out.sum(), steps=1)

@@ -36,6 +36,27 @@ def predictions(command, *arguments):
     return pd.read_csv(io.StringIO(command("predict", *arguments)))
 
 
+@pytest.mark.parametrize("weights", [("binary",), ("ternary", "--sparsity", 0.8), ("sparse",)], ids=str)
+def test_a_packed_run(command, shop, weights):
+    printed = command("fit", "shop.csv", "-t", "price", "-o", "run", *QUICK, "--width", 128, "--weights", *weights)
+    run, size = pt.load_run("run"), Path("run/weights.safetensors").stat().st_size
+    as_float = sum(parameter.nbytes for parameter in run.model.parameters())
+    assert f"{size:,} bytes" in printed and size < as_float / 4
+    assert run.summary["bytes"] == {"stored": size, "as_float": pytest.approx(as_float, rel=0.01)}
+    assert run.histories[0]["sparsity"][-1] >= {"binary": 0, "ternary": 0.8, "sparse": 0.9}[weights[0]]
+    assert (predictions(command, "run", "shop.csv").price - shop.price).abs().mean() < 40
+    assert "report.html" in command("inspect", "run")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [("--sparsity", 0.5), ("--weights", "sparse", "--sparsity", 90), ("--weights", "binary", "--method", "adam")],
+)
+def test_impossible_weights(command, shop, options):
+    assert options[-2].strip("-") in command("fit", "shop.csv", "-o", "run", *options, fails=True)
+    assert not Path("run").exists()
+
+
 def test_a_table_from_fit_to_predict(command, shop):
     summary = json.loads(
         command("fit", "shop.csv", "-t", "PRICE", "-t", 6, "-o", "run", "--json", *QUICK, "--steps", 200)

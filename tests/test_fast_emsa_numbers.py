@@ -218,3 +218,26 @@ def test_weight_decay_spares_biases_and_normalisation():
 def test_bad_settings_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         pt.FastEMSA(mlp(), **options)
+
+
+def test_a_final_batch_norm_does_not_change_the_energy():
+    """Its gain follows the size of the weights before it, which has no bearing on the loss."""
+    dampings = []
+    for shrink in (1, 0.1):
+        model, (x, y) = mlp(outputs=3).append(nn.BatchNorm1d(3, eps=1e-12)), regression()
+        optimizer = pt.FastEMSA(model, lr=0)
+        model[-2].weight.data *= 1 / shrink
+        train(model, optimizer, x, y.repeat(1, 3), 1)
+        model[-2].weight.data *= 1 / shrink
+        train(model, optimizer, x, y.repeat(1, 3), 8)
+        dampings.append(optimizer.diagnostics["damping"])
+    assert dampings == pytest.approx([1, 1], abs=1e-3)
+
+
+def test_a_cut_radius_regrows_without_momentum():
+    model, (x, y) = mlp(), regression()
+    train(model, optimizer := pt.FastEMSA(model, momentum=0), x, y, 20)
+    train(model, optimizer, x, 100 * y, 30)
+    assert optimizer.state_dict()["pontryagin"]["pace"]["trust"] < 0.1
+    train(model, optimizer, x, y, 200)
+    assert optimizer.state_dict()["pontryagin"]["pace"]["trust"] == 1

@@ -5,7 +5,10 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from pontryagin.control.trajectory import Trajectory, trajectory
+from pontryagin.maximisers.sets import Binary, Box, Sparse, Ternary, WeightSet
+from pontryagin.models.constraints import constrain
 from pontryagin.models.initialise import initialise
+from pontryagin.models.packed import load_packed, save_packed
 from pontryagin.models.perceptron import Perceptron
 from pontryagin.models.residual import Residual, resnet_conv, resnet_mlp
 from pontryagin.optim.fast_emsa import FastEMSA
@@ -24,21 +27,29 @@ __version__ = version("pontryagin")
 __all__ = [
     "EMSA",
     "MSA",
+    "Binary",
+    "Box",
     "FastEMSA",
     "GradientMSA",
     "MomentumRamp",
     "Perceptron",
     "Residual",
     "Run",
+    "Sparse",
+    "Ternary",
     "Trajectory",
+    "WeightSet",
     "analysis",
     "compare",
+    "constrain",
     "fit",
     "initialise",
     "inspect",
+    "load_packed",
     "load_run",
     "resnet_conv",
     "resnet_mlp",
+    "save_packed",
     "trajectory",
 ]
 

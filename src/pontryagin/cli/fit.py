@@ -42,6 +42,8 @@ def fit(
     steps: options.Steps = None,
     batch_size: options.BatchSize = None,
     ensemble: options.Members = None,
+    weights: options.Weights = "float",
+    sparsity: options.Sparsity = None,
     seed: options.Seed = 0,
     device: options.Device = "cpu",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a run that is already there.")] = False,
@@ -50,7 +52,21 @@ def fit(
 ) -> None:
     """Train on a table or on images, and write a run folder."""
     reading = options.reading(target, drop, task, missing, decimal, dates, header)
-    recipe = Recipe(method, network, width, depth, activation, lr, weight_decay, steps, batch_size, ensemble, seed)
+    recipe = Recipe(
+        method,
+        network,
+        width,
+        depth,
+        activation,
+        lr,
+        weight_decay,
+        steps,
+        batch_size,
+        ensemble,
+        seed,
+        weights,
+        sparsity,
+    )
     run = fit_to_folder(
         data,
         output,
@@ -71,4 +87,7 @@ def fit(
     echo(f"Trained by {summary['recipe']['method']}: {summary['members']} × {summary['chosen']}.")
     for score in summary["scores"]:
         echo(printable(f"Held-out {Score(**score)}"))
+    if weights != "float":
+        stored, as_float = summary["bytes"]["stored"], summary["bytes"]["as_float"]
+        echo(f"Packed weights: {stored:,} bytes, against {as_float:,} as float ({as_float / stored:.1f} times less).")
     echo(f"Wrote {output} in {summary['seconds']:.0f} s.")

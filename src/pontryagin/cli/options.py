@@ -60,6 +60,14 @@ Method = Annotated[
 Rate = Annotated[float | None, Option(min=0, help="The method's own default if not given.", rich_help_panel=_TRAINING)]
 WeightDecay = Annotated[float | None, Option(min=0, rich_help_panel=_TRAINING)]
 Members = Annotated[int | None, Option(min=1, max=100, help="Networks to average.", rich_help_panel=_TRAINING)]
+Weights = Annotated[
+    Literal["float", "binary", "ternary", "sparse"],
+    Option(help="The values that weights may take. The run stores them packed.", rich_help_panel=_TRAINING),
+]
+Sparsity = Annotated[
+    float | None,
+    Option(help="The least share of zeros: by default 0.9 if sparse, and 0 if ternary.", rich_help_panel=_TRAINING),
+]
 
 
 def reading(

@@ -35,6 +35,13 @@ class AffineLayer:
     def inputs(self) -> int:
         return self.weight.numel() // (self.groups * self.outputs)
 
+    def as_matrices(self, x: Tensor) -> Tensor:
+        """The weight, or a tensor of its shape, as (groups, outputs, inputs)."""
+        return (x.mT if self.transposed else x).reshape(self.groups, self.outputs, -1)
+
+    def as_weight(self, matrices: Tensor) -> Tensor:
+        return (matrices.mT if self.transposed else matrices).reshape(self.weight.shape)
+
     def count_rows(self, output: Tensor) -> int:
         return output.numel() // (self.groups * self.outputs)
 

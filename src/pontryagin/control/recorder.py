@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from pontryagin.control.compiled import CompiledTap
+from pontryagin.control.final_norm import final_norms, inverse_gain
 from pontryagin.control.hooks import LocalHook
 from pontryagin.control.layers import AffineLayer
 from pontryagin.control.rows import Rows, Sample, choose_rows
@@ -86,6 +87,10 @@ class Recorder:
         self._handles: list[RemovableHandle] = []
         self._arrived: dict[_Use, Tensor] = {}
         self._compiled_uses: dict[AffineLayer, list[_Use]] = {}
+        self._latest: tuple[AffineLayer, ref[Tensor]] | None = None
+        self._inverse_gains: dict[AffineLayer, Tensor] = {}
+        for norm in final_norms(model, layers):
+            self._handles.append(norm.register_forward_pre_hook(LocalHook(self._on_norm_input)))
         for layer in layers:
             for module in layer.modules:
                 tap = CompiledTap(partial(self._record_compiled, layer, module))
@@ -100,6 +105,9 @@ class Recorder:
         flat = layer.weight.grad.detach().flatten()
         return flat[:: 1 + len(flat) // _WITNESSED_ENTRIES].to(working_dtype(flat), copy=True)
 
+    def energy(self, layer: AffineLayer) -> Tensor:
+        return self.samples[layer].energy(self._inverse_gains.get(layer))
+
     def most_rows(self, layer: AffineLayer) -> int | None:
         """A bound on a layer's rows in this step, known on every step: it counts passes with no backward too."""
         return self._rows_run.get(layer)
@@ -110,6 +118,7 @@ class Recorder:
     def begin_step(self, sampling: bool, salt: int) -> None:
         self.clear()
         self._drop_staged()
+        self._inverse_gains = {}
         for handle in (*self._committing.values(), *self._aliasing):
             handle.remove()
         modules = [m for layer in self._layers for m in layer.modules] if sampling and self.follows_derivatives else []
@@ -153,7 +162,15 @@ class Recorder:
         if not layer.convolution and z.ndim != 2:
             z = z.clone()  # This output is a view, whose hooks are lost if an in-place operation follows.
         self._watch(self._call(layer, module, x, z), x, z)
+        self._latest = layer, ref(z)
         return z
+
+    def _on_norm_input(self, norm: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling() or not (self._latest and arguments):
+            return
+        (layer, output), z = self._latest, arguments[0]
+        if z.ndim == layer.weight.ndim and output() is z:
+            self._inverse_gains[layer] = inverse_gain(norm, z).view(layer.groups, -1)
 
     def _record_compiled(self, layer: AffineLayer, module: nn.Module, x: Tensor, z: Tensor, costate: Tensor) -> None:
         if self._count(layer, z) and self.sampling:

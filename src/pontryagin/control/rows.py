@@ -40,10 +40,11 @@ class Rows:
             parts = [part[index.to(part.device)] for part in parts]
         return Rows(parts[0], parts[1], parts[2], keys, self.count + other.count)
 
-    def energy(self) -> Tensor:
+    def energy(self, factors: Tensor | None) -> Tensor:
         """The logarithm of the summed squared costates; the sum itself can leave float32's range."""
-        largest = self.costates.abs().amax().clamp_min(torch.finfo(self.costates.dtype).tiny)
-        return ((self.costates / largest).square().sum() * (self.count / len(self.keys))).log() + 2 * largest.log()
+        costates = self.costates if factors is None else self.costates * factors
+        largest = costates.abs().amax().clamp_min(torch.finfo(costates.dtype).tiny)
+        return ((costates / largest).square().sum() * (self.count / len(self.keys))).log() + 2 * largest.log()
 
 
 @dataclass
@@ -67,7 +68,7 @@ class Sample:
     def count(self) -> int:
         return max(rows.count for rows in self.uses)
 
-    def energy(self) -> Tensor:
-        """The logarithm of the mean squared per-row costate, for a loss that is a mean over rows."""
-        total = torch.stack([rows.energy() for rows in self.uses]).logsumexp(0)
+    def energy(self, factors: Tensor | None = None) -> Tensor:
+        """The logarithm of the mean squared per-row costate, each channel times its factor. For a mean loss."""
+        total = torch.stack([rows.energy(factors) for rows in self.uses]).logsumexp(0)
         return total + torch.full_like(total, self.count).log()

@@ -1,13 +1,11 @@
 """The plain starts that the published experiments use."""
 
-from typing import Literal, TypeVar
+from typing import Literal
 
 import torch
-from torch import nn
 
 from pontryagin.control.layers import find_affine_layers
-
-Model = TypeVar("Model", bound=nn.Module)
+from pontryagin.models.constraints import Model, confine, set_of
 
 
 @torch.no_grad()
@@ -17,7 +15,7 @@ def initialise(
     """Reset every dense and convolutional layer in place, and return the model.
 
     "normal" draws weights with standard deviation `scale`, and "uniform" from ±`scale`; both set biases to `bias`.
-    "zeros" clears weights and biases alike.
+    "zeros" clears weights and biases alike. A constrained weight then moves to a near point of its set.
     """
     if kind not in ("zeros", "normal", "uniform"):
         raise ValueError(f"Unknown start {kind!r}. Use 'zeros', 'normal' or 'uniform'.")
@@ -28,6 +26,8 @@ def initialise(
             layer.weight.normal_(0, scale)
         else:
             layer.weight.uniform_(-scale, scale)
+        if weight_set := set_of(layer):
+            confine(layer, weight_set)
         if layer.bias is not None:
             layer.bias.fill_(0 if kind == "zeros" else bias)
     return model

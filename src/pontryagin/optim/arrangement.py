@@ -1,4 +1,4 @@
-"""Which parameters FastEMSA steps in which stack, and which by the diagonal rule."""
+"""Which parameters FastEMSA steps in which stack, which within a set, and which by the diagonal rule."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from pontryagin.control.layers import AffineLayer, find_affine_layers
 from pontryagin.control.moments import Layout, layout_of
 from pontryagin.control.recorder import working_dtype
+from pontryagin.models.constraints import set_of
+from pontryagin.optim.confined import ConfinedLayer, confined_layout
 from pontryagin.optim.diagonal import real_gradient
 from pontryagin.optim.plan import Plan, PlanEntry
 from pontryagin.optim.stack import Stack, new_layer_state
@@ -25,19 +27,23 @@ class Arrangement:
         self.model = model
         self.layers: dict[Tensor, AffineLayer] = {layer.weight: layer for layer in find_affine_layers(model)}
         self.stacks: dict[Stack, tuple[int, int]] = {}  # With the group numbers of its weights and of its biases
+        self.confined: dict[ConfinedLayer, int] = {}
         self.diagonal: list[tuple[Tensor, int]] = []
         self._numbers: dict[Tensor, int] = {}
         self._made_for: list[Any] | None = None
 
     def layout(self, layer: AffineLayer) -> Layout:
+        if set_of(layer):
+            return confined_layout(layer)
         return layout_of(layer, layer.bias is not None and layer.bias.requires_grad and layer.bias in self._numbers)
 
     def gradients(self) -> list[Tensor]:
-        """One for each stack, then one for each other parameter."""
-        return [stack.gradient() for stack in self.stacks] + [real_gradient(p) for p, _ in self.diagonal]
+        """One for each stack, each confined weight, and each other parameter, in that order."""
+        rules: list[Stack | ConfinedLayer] = [*self.stacks, *self.confined]
+        return [rule.gradient() for rule in rules] + [real_gradient(p) for p, _ in self.diagonal]
 
     def forget(self) -> None:
-        self.stacks, self._made_for = {}, None
+        self.stacks, self.confined, self._made_for = {}, {}, None
 
     def admit(self, layers: Iterable[AffineLayer], groups: Groups, states: States) -> bool:
         """Move newly seen layers from the diagonal rule to the closed form, and say whether there were any."""
@@ -56,8 +62,10 @@ class Arrangement:
         self._numbers = {parameter: number for number, group in enumerate(groups) for parameter in group["params"]}
 
     def update(self, groups: Groups, states: States) -> None:
-        now = [(p.grad is None, p.requires_grad, p.dtype, p.device) for group in groups for p in group["params"]]
-        if now == self._made_for and all(stack.owns(states) for stack in self.stacks):
+        now: list[Any] = [(p.grad is None, p.requires_grad, p.dtype, p.device) for g in groups for p in g["params"]]
+        now += map(set_of, self.layers.values())
+        owned = all(states.get(rule.layer.weight) is rule.state for rule in self.confined)
+        if now == self._made_for and owned and all(stack.owns(states) for stack in self.stacks):
             return
         self._made_for = now
         self._number(groups)
@@ -65,6 +73,14 @@ class Arrangement:
             stack.release()
         alike: dict[tuple[Any, ...], list[AffineLayer]] = {}
         stacked: set[Tensor | None] = set()
+        self.confined = {}
+        for weight, layer in self.layers.items():
+            if not (weight_set := set_of(layer)):
+                if "slope" in states.get(weight, ()):  # The layer was set free.
+                    del states[weight]
+            elif weight in self._numbers and weight.grad is not None:
+                self.confined[ConfinedLayer(layer, weight_set, states[weight])] = self._numbers[weight]
+                stacked.add(weight)
         for weight, number in self._numbers.items():
             if weight.grad is None or "input_moment" not in states.get(weight, ()):
                 continue
@@ -93,7 +109,15 @@ class Arrangement:
         self._number(groups)
         rules: dict[Tensor | None, tuple[str, str, int]] = {}
         for weight, layer in self.layers.items():
-            if "mean" in states.get(weight, ()):
+            if weight_set := set_of(layer):
+                inputs = self.layout(layer).inputs
+                entries = weight.numel() + layer.groups * (2 * layer.outputs + inputs.padded * inputs.size) + 3
+                rules[weight] = (
+                    "within a set",
+                    f"{weight_set}, inputs {inputs}",
+                    entries * working_dtype(weight).itemsize,
+                )
+            elif "mean" in states.get(weight, ()):
                 rules[weight] = diagonal(weight, "hooks have not seen its layer run")
             elif weight in self._numbers and weight.requires_grad:
                 layout = self.layout(layer)
@@ -118,6 +142,9 @@ class Arrangement:
         if "momentum" in saved:
             layout = layout_of(layer, saved["biased"]) if (layer := self.layers.get(parameter)) else None
             fits = layout and saved["momentum"].shape == (layout.groups, layout.outputs.padded, layout.inputs.padded)
+        elif "slope" in saved:
+            layer = self.layers.get(parameter)
+            fits = layer is not None and saved["slope"].shape == layer.as_matrices(parameter).shape
         else:
             fits = not saved or saved["mean"].shape[: parameter.ndim] == parameter.shape
         if not fits:

@@ -1,8 +1,11 @@
 """What every optimizer here asks of its model and its settings."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
+
+from pontryagin.models.constraints import constrained_layers
 
 MAX_SKIPS_IN_A_ROW = 50
 
@@ -22,6 +25,15 @@ def check_not_sharded(model: nn.Module, optimizer: str) -> None:
     kinds = {kind.__name__ for part in (*model.modules(), *model.parameters()) for kind in type(part).__mro__}
     if kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
         raise ValueError(f"{optimizer} needs whole weights, which FSDP and tensor parallelism shard. Use DDP.")
+
+
+def check_not_constrained(model: nn.Module, groups: Iterable[dict[str, Any]], optimizer: str) -> None:
+    trained = {parameter for group in groups for parameter in group["params"] if parameter.requires_grad}
+    if any(layer.weight in trained for layer in constrained_layers(model)):
+        raise ValueError(
+            f"{optimizer} would move constrained weights out of their sets. Use FastEMSA, or set them free with "
+            'constrain(model, {"*": None}).'
+        )
 
 
 def check_not_negative(**settings: float) -> None:

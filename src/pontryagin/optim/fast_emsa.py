@@ -17,6 +17,7 @@ from pontryagin.control.recorder import Recorder
 from pontryagin.optim.arrangement import Arrangement
 from pontryagin.optim.attached import AttachedOptimizer
 from pontryagin.optim.checks import check_model, check_not_negative, check_not_sharded, check_skips, spared_from_decay
+from pontryagin.optim.confined import VECTOR_BOOST
 from pontryagin.optim.diagonal import diagonal_step
 from pontryagin.optim.pace import Pace
 from pontryagin.optim.plan import Plan
@@ -33,6 +34,7 @@ class FastEMSA(AttachedOptimizer):
 
     Each dense or convolutional layer moves along (G + εI)⁻¹ M (A + εS)⁻¹, where M is minus its gradient with
     Nesterov momentum, and A and G are the second moments of its inputs and costates. Other parameters take Adam's rule.
+    A layer that `constrain` has confined to a set maximises over that set.
 
     Args:
         model: The network. Hooks on its layers sample A and G, and go when the optimizer does.
@@ -91,7 +93,13 @@ class FastEMSA(AttachedOptimizer):
     @property
     def diagnostics(self) -> dict[str, float]:
         """Figures about the latest step, which `fit` adds to its history."""
-        return {"damping": self._pace.damping, "skipped_steps": self.skipped_steps}
+        figures = {"damping": self._pace.damping, "skipped_steps": self.skipped_steps}
+        if confined := self._arrangement.confined:
+            entries = sum(rule.layer.weight.numel() for rule in confined)
+            device = next(iter(confined)).layer.weight.device
+            flips, zeros = torch.stack([rule.state["flips_and_zeros"].to(device) for rule in confined]).sum(0).tolist()
+            figures |= {"flip_rate": flips / entries, "sparsity": zeros / entries}
+        return figures
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -132,15 +140,16 @@ class FastEMSA(AttachedOptimizer):
         self._pace.advance()
 
     def _sizes(self, gradients: list[Tensor]) -> list[Tensor]:
-        """Summed magnitudes: one for each slot of a stack, and one for any other parameter."""
-        stacks = len(self._arrangement.stacks)
+        """Summed magnitudes: one for each slot of a stack, each row of a confined weight, and each other parameter."""
+        remaining = (gradient.abs() for gradient in gradients)
         return [
-            g.abs().sum((1, 2), keepdim=True) if n < stacks else g.abs().sum().view(1, 1, 1)
-            for n, g in enumerate(gradients)
+            *(next(remaining).sum((1, 2), keepdim=True) for _ in self._arrangement.stacks),
+            *(next(remaining).sum(2, keepdim=True) for _ in self._arrangement.confined),
+            *(magnitudes.sum() for magnitudes in remaining),
         ]
 
     def _usable(self, sizes: list[Tensor]) -> bool:
-        total = float(torch.cat([size.to(sizes[0].device) for size in sizes]).sum())
+        total = float(torch.cat([size.to(sizes[0].device).flatten() for size in sizes]).sum())
         return math.isfinite(total) and (total > 0 or not self._recorder.saw_empty_batch)
 
     def _persistence(self, gradients: list[Tensor]) -> float:
@@ -157,7 +166,8 @@ class FastEMSA(AttachedOptimizer):
         groups, remaining = self.param_groups, iter(gradients if share == 1 else [share * g for g in gradients])
         radii = [float(group["lr"]) * self._pace.radius * share for group in groups]
         momenta = [group["momentum"] ** share for group in groups]
-        for (stack, (number, bias_number)), size in zip(self._arrangement.stacks.items(), sizes, strict=False):
+        stacks = self._arrangement.stacks
+        for (stack, (number, bias_number)), size in zip(stacks.items(), sizes, strict=False):
             stack.step(
                 next(remaining),
                 size,
@@ -166,9 +176,13 @@ class FastEMSA(AttachedOptimizer):
                 groups[number]["weight_decay"],
                 radii[bias_number],
             )
+        for (rule, number), size in zip(self._arrangement.confined.items(), sizes[len(stacks) :], strict=False):
+            rule.step(next(remaining), size, radii[number], groups[number]["weight_decay"])
         for parameter, number in self._arrangement.diagonal:
-            decay = 0.0 if parameter in self._spared else groups[number]["weight_decay"]
-            diagonal_step(parameter, next(remaining), self.state[parameter], momenta[number], radii[number], decay)
+            radius, decay = radii[number], groups[number]["weight_decay"]
+            if parameter in self._spared:
+                radius, decay = radius * (VECTOR_BOOST if self._arrangement.confined else 1), 0.0
+            diagonal_step(parameter, next(remaining), self.state[parameter], momenta[number], radius, decay)
 
     def _sample(self) -> Sampling | None:
         if (group := process_group(self.distributed)) is not None:
@@ -177,11 +191,15 @@ class FastEMSA(AttachedOptimizer):
         return local_sampling(self._recorder, self._arrangement.layout)
 
     def _refresh(self, sampling: Sampling) -> None:
+        rate = self._pace.averaging_rate(sampling.rows)
+        for rule in self._arrangement.confined:
+            if rule.layer in sampling.moments:
+                rule.absorb(sampling.moments[rule.layer], rate)
         stacks = [
             stack for stack in self._arrangement.stacks if any(layer in sampling.moments for layer in stack.layers)
         ]
         for stack in stacks:
-            stack.absorb(sampling.moments, self._pace.averaging_rate(sampling.rows), self._pace.damping, sampling.last)
+            stack.absorb(sampling.moments, rate, self._pace.damping, sampling.last)
         for _ in range(_FACTORISATION_ATTEMPTS):
             if not stacks:
                 return

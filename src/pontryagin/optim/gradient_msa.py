@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from pontryagin.optim.checks import check_model, spared_from_decay
+from pontryagin.optim.checks import check_model, check_not_constrained, spared_from_decay
 
 
 class GradientMSA(torch.optim.SGD):
@@ -30,6 +30,7 @@ class GradientMSA(torch.optim.SGD):
         self._spared = spared_from_decay(model)
         parameters = model.parameters() if params is None else params
         super().__init__(parameters, lr, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay)
+        check_not_constrained(model, self.param_groups, "GradientMSA")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_spared": self._spared}

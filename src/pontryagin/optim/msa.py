@@ -15,7 +15,13 @@ from pontryagin.control.stages import Stages, find_stages, names_of
 from pontryagin.control.sweep import Sweep
 from pontryagin.maximisers.lbfgs import maximise_lbfgs
 from pontryagin.optim.attached import AttachedOptimizer
-from pontryagin.optim.checks import check_model, check_not_negative, check_skips, spared_from_decay
+from pontryagin.optim.checks import (
+    check_model,
+    check_not_constrained,
+    check_not_negative,
+    check_skips,
+    spared_from_decay,
+)
 from pontryagin.optim.ranks import process_group
 from pontryagin.optim.saved import progress_of, with_progress
 from pontryagin.optim.stagewise import Proposal, StageSolver
@@ -93,6 +99,7 @@ class EMSA(AttachedOptimizer):
         self._stages = dict(zip(modules, names_of(model, modules), strict=True))
         self._model, self._spared, self.distributed = model, spared_from_decay(model), distributed
         super().__init__(model.parameters() if params is None else params, {"lr": lr, "weight_decay": weight_decay})
+        check_not_constrained(model, self.param_groups, self._method)
         self._regularizer, self._maximiser = regularizer, maximiser
         self._iterations, self._perturbation, self._batched = iterations, perturbation, batched
         self._attach()

@@ -87,6 +87,8 @@ class Pace:
             self.trust = min(1.0, self.trust * (2 if damage < _ALARM / 8 else 1))
         elif stalled and persistence < _OVERSHOOTING:
             self._scale_trust(0.7)
+        elif math.isnan(persistence):  # With no momentum to judge by, a cut must not last for ever.
+            self._scale_trust(2)
         elif persistence > 2 * _OVERSHOOTING:
             self._scale_trust(1.5 if persistence > _STEADY else 1.1)
 

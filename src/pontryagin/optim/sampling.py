@@ -33,7 +33,7 @@ def local_sampling(recorder: Recorder, layout: Callable[[AffineLayer], Layout]) 
         return None
     moments = {layer: measure(sample, layout(layer)) for layer, sample in recorder.samples.items()}
     sample = recorder.samples[last]
-    raw, change = torch.stack([sample.energy(), _rescaling(recorder.witnessed, recorder.witness(last))]).tolist()
+    raw, change = torch.stack([recorder.energy(last), _rescaling(recorder.witnessed, recorder.witness(last))]).tolist()
     return Sampling(moments, last, raw + change, raw, sample.count)
 
 
@@ -74,7 +74,7 @@ def pooled_sampling(
 
     energy = witness.new_full((1,), -math.inf)
     if counts[position]:
-        energy[0] = recorder.samples[agreed].energy() + math.log(counts[position] / total_counts[position])
+        energy[0] = recorder.energy(agreed) + math.log(counts[position] / total_counts[position])
     energies = [torch.empty_like(energy) for _ in range(dist.get_world_size(group))]
     dist.all_gather(energies, energy, group=group)
     raw, change = torch.stack([torch.cat(energies).logsumexp(0), _rescaling(pooled[0], witness)]).tolist()

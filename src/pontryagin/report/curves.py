@@ -11,6 +11,8 @@ _PANELS = {
     "ρ": {"rho": ""},
     "Gain in the Hamiltonian": {"gain": ""},
     "Feasibility errors": {"state_error": "state", "costate_error": "costate"},
+    "Flip rate": {"flip_rate": ""},
+    "Sparsity": {"sparsity": ""},
     "Steps not taken": {"rejected_steps": "rejected", "skipped_steps": "skipped"},
 }
 

@@ -18,6 +18,8 @@ from pontryagin.control.losses import Loss, resolve_loss
 from pontryagin.control.replay import device_of, evaluating
 from pontryagin.control.tensors import Batch, placer
 from pontryagin.models.perceptron import Perceptron
+from pontryagin.optim.checks import check_not_constrained
+from pontryagin.optim.fast_emsa import FastEMSA
 from pontryagin.optim.msa import EMSA
 from pontryagin.training.batches import Batches, TensorBatches, as_batches, mean_over
 from pontryagin.training.loop import Loop
@@ -92,6 +94,8 @@ def fit(
         optimizer = make_optimizer(optimizer, model) if isinstance(optimizer, str) else optimizer(model)
     if not set(model.parameters()).intersection(p for group in optimizer.param_groups for p in group["params"]):
         raise ValueError("The optimizer holds none of this model's parameters. Build it from the same model.")
+    if not isinstance(optimizer, FastEMSA):
+        check_not_constrained(model, optimizer.param_groups, type(optimizer).__name__)
     if isinstance(schedule, ReduceLROnPlateau) and val is None:
         raise ValueError("ReduceLROnPlateau follows the validation score: give val= too.")
     if not isinstance(ranks := getattr(optimizer, "distributed", True), bool):

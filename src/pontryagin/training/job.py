@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from pontryagin.data.problem import Problem, Reading, load_problem
+from pontryagin.models.packed import float_size, packed_bytes
 from pontryagin.training.devices import usable_device
 from pontryagin.training.methods import method_name
 from pontryagin.training.recipe import Recipe, train
@@ -41,6 +42,7 @@ def fit_to_folder(
 ) -> SavedRun | None:
     """Returns the run, or None on the processes under `torchrun` that do not write it."""
     began, recipe = time.perf_counter(), replace(recipe, method=method_name(recipe.method))
+    recipe.weight_set()  # Refuses a bad choice before the data is read.
     workspace, team = Workspace(output), Team(place := usable_device(device))
     workspace.check(overwrite, resume)
     problem = load_problem(source, reading, recipe.seed, test)
@@ -86,6 +88,7 @@ def fit_to_folder(
         "members": len(trained.runs),
         "steps": trained.runs[0].steps,
         "scores": [asdict(score) for score in held_out_scores(problem, outputs_of(trained.model, problem.test.x))],
+        "bytes": {"stored": len(packed_bytes(trained.model)), "as_float": float_size(trained.model)},
         "seconds": time.perf_counter() - began,
     }
     histories = [member.history for member in trained.runs]

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from pontryagin.control.layers import find_affine_layers
 from pontryagin.control.replay import RandomState
 from pontryagin.data.errors import InputError
 from pontryagin.data.problem import Problem, Split, split_rows
+from pontryagin.maximisers.sets import Binary, Sparse, Ternary, WeightSet
+from pontryagin.models.constraints import confine
 from pontryagin.models.networks import Architecture, Ensemble, Standardise
 from pontryagin.training.batches import default_batch_size
 from pontryagin.training.fit import fit
@@ -21,6 +24,7 @@ CHECKPOINT_SECONDS = 2
 _LEAST_STEPS = 400
 _MEMORISING = 0.1  # Validation loss less training loss, where a constant guess has a loss of about 1
 _CLEARLY_BETTER = 0.8
+_SMALL_SHARE = 0.2
 _MAX_WEIGHTS = 200_000_000
 _COUPLED_DECAY = 1e-3  # Turns a decoupled weight decay into one of like strength for a term of the loss
 
@@ -40,6 +44,18 @@ class Recipe:
     batch_size: int | None = None
     ensemble: int | None = None
     seed: int = 0
+    weights: str = "float"
+    sparsity: float | None = None
+
+    def weight_set(self) -> WeightSet | None:
+        if self.sparsity is not None and self.weights not in ("ternary", "sparse"):
+            raise InputError("--sparsity needs --weights ternary or --weights sparse.")
+        if self.weights == "float":
+            return None
+        if self.method != "fast-emsa":
+            raise InputError(f"{self.method} cannot keep weights {self.weights}. Leave out --method.")
+        kind = {"binary": Binary, "ternary": Ternary, "sparse": Sparse}[self.weights]
+        return kind() if self.sparsity is None else kind(self.sparsity)
 
 
 class Candidate(NamedTuple):
@@ -115,6 +131,15 @@ def new_network(problem: Problem, architecture: Architecture, seed: int) -> nn.S
     return network
 
 
+def constrain_network(network: nn.Module, weight_set: WeightSet) -> None:
+    """The first and last layers lose the most accuracy for the least space, so they stay free if they are small."""
+    layers = find_affine_layers(network)
+    total = sum(layer.weight.numel() for layer in layers)
+    for layer in layers:
+        if layer in layers[1:-1] or layer.weight.numel() > _SMALL_SHARE * total:
+            confine(layer, weight_set)
+
+
 def validation_split(problem: Problem, seed: int) -> tuple[Split, Split]:
     """Four fifths of the training rows to fit on, and a fifth to choose by."""
     x, y = problem.train
@@ -132,6 +157,8 @@ def train(problem: Problem, recipe: Recipe, device: torch.device, checkpoints: P
         seed = recipe.seed * 1000 + number
         with RandomState(device).replayed():
             network = new_network(problem, candidate.architecture, seed).to(device)
+            if weight_set := recipe.weight_set():
+                constrain_network(network, weight_set)
             run = fit(
                 network,
                 tuple(data),

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import safetensors.torch
 
 from pontryagin.data.encoding import Encoding
 from pontryagin.data.errors import InputError
@@ -18,6 +17,7 @@ from pontryagin.data.problem import open_like
 from pontryagin.data.table import Spelling
 from pontryagin.models.atomic import replaced_atomically
 from pontryagin.models.networks import Architecture, Ensemble
+from pontryagin.models.packed import load_packed, save_packed
 from pontryagin.training.run import History, Run
 from pontryagin.training.scores import outputs_of
 
@@ -79,8 +79,7 @@ def _checksum(path: Path) -> str:
 
 
 def write_run(run: SavedRun, folder: Path) -> None:
-    with replaced_atomically(folder / _WEIGHTS) as file:
-        file.write(safetensors.torch.save({k: v.cpu().contiguous() for k, v in run.model.state_dict().items()}))
+    save_packed(run.model, folder / _WEIGHTS)
     write_json(run.histories, folder / "history.json", indent=None)
     Run(run.histories[0]).plot(folder / "curves.png")
     record = {
@@ -117,7 +116,7 @@ def load_run(folder: str | Path) -> SavedRun:
         encoding, architecture = Encoding.from_json(record["encoding"]), Architecture(**record["architecture"])
         shape, outputs = tuple(encoding.image_shape or [encoding.input_width]), sum(t.width for t in encoding.targets)
         model = Ensemble([architecture.build(shape, outputs) for _ in range(record["members"])])
-        model.load_state_dict(safetensors.torch.load_file(folder / _WEIGHTS))
+        load_packed(model, folder / _WEIGHTS)
         spelling = Spelling(**record["spelling"])
         histories = json.loads((folder / "history.json").read_bytes())
         return SavedRun(model.eval(), architecture, encoding, spelling, record["summary"], histories)

@@ -1,0 +1,85 @@
+"""The sets that a weight can be confined to."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+class WeightSet:
+    """The values that a weight may take. A new set is a subclass with `nearest`.
+
+    Attributes:
+        scaled: Whether a weight is s·code, with a trained s for each output channel, or the code itself.
+        sparsity: The least share of each layer's weights that are zero. The set must then hold 0.
+    """
+
+    scaled: bool = True
+    sparsity: float = 0.0
+
+    def nearest(self, wanted: Tensor) -> Tensor:
+        """The allowed code nearest to each entry, as a new tensor."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method nearest(wanted).")
+
+    def most_nonzero(self, entries: int) -> int:
+        return entries - math.ceil(round(self.sparsity * entries, 6))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+def _check_sparsity(sparsity: float) -> None:
+    if not 0 <= sparsity < 1:
+        raise ValueError(f"sparsity is a share of the weights, from 0 up to but not including 1, not {sparsity}.")
+
+
+@dataclass
+class Binary(WeightSet):
+    """−s or s."""
+
+    def nearest(self, wanted: Tensor) -> Tensor:
+        return torch.copysign(wanted.new_ones(()), wanted)
+
+
+@dataclass
+class Ternary(WeightSet):
+    """−s, 0 or s, with at least the share `sparsity` at 0."""
+
+    sparsity: float = 0.0
+
+    def __post_init__(self) -> None:
+        _check_sparsity(self.sparsity)
+
+    def nearest(self, wanted: Tensor) -> Tensor:
+        return wanted.round().clamp_(-1, 1)
+
+
+@dataclass
+class Sparse(WeightSet):
+    """Any value, with at least the share `sparsity` at 0. Training moves the zeros."""
+
+    sparsity: float = 0.9
+    scaled = False
+
+    def __post_init__(self) -> None:
+        _check_sparsity(self.sparsity)
+
+    def nearest(self, wanted: Tensor) -> Tensor:
+        return wanted.clone()
+
+
+@dataclass
+class Box(WeightSet):
+    """Any value from `low` to `high`. Either may be infinite."""
+
+    low: float
+    high: float
+    scaled = False
+
+    def __post_init__(self) -> None:
+        if not self.low < self.high:
+            raise ValueError(f"Box needs low below high, not {self.low} and {self.high}.")
+
+    def nearest(self, wanted: Tensor) -> Tensor:
+        return wanted.clamp(self.low, self.high)

@@ -1,0 +1,154 @@
+"""A model's weights in one safetensors file, with the constrained ones packed."""
+
+import json
+import zlib
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from pontryagin.control.layers import AffineLayer, find_affine_layers
+from pontryagin.maximisers.sets import Binary, Box, Sparse, Ternary, WeightSet
+from pontryagin.models import bits
+from pontryagin.models.atomic import replaced_atomically
+from pontryagin.models.constraints import Model, attach, codes_in, constrained_layers, scale_of, set_of
+
+FORMAT = "pontryagin-packed"
+PACKED_VERSION = 1
+_KNOWN_SETS: dict[str, Any] = {kind.__name__: kind for kind in (Binary, Ternary, Sparse, Box)}
+
+
+def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The model's state, less its scales, with each shared tensor under its first name."""
+    seen = {id(layer.modules[0].weight_scale) for layer, kind in constrained_layers(model).items() if kind.scaled}
+    named = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"A packed file holds tensors only, and the model's {name} is not one.")
+        if id(tensor) not in seen:
+            seen.add(id(tensor))
+            named[name] = tensor
+    return named
+
+
+def _stored(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {k: v.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for k, v in tensors.items()}
+
+
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy(), total)  # type: ignore[arg-type]
+    return f"{total:08x}"
+
+
+def packed_bytes(model: nn.Module) -> bytes:
+    layers: dict[Tensor, AffineLayer] = {layer.weight: layer for layer in constrained_layers(model)}
+    tensors, packed = {}, {}
+    for name, tensor in _named_tensors(model).items():
+        if (layer := layers.get(tensor)) is None or (weight_set := set_of(layer)) is None:
+            tensors[name] = tensor
+            continue
+        scale = scale_of(layer) if weight_set.scaled else None
+        if (codes := codes_in(weight_set, layer.as_matrices(tensor.detach()), scale)) is None:
+            raise ValueError(f"{name} has left {weight_set}. Train it with FastEMSA, or call constrain on it again.")
+        parts = bits.encode(codes.cpu().flatten()) | ({} if scale is None else {"scale": scale.flatten()})
+        tensors |= {f"{name}:{part}": value for part, value in parts.items()}
+        known = type(weight_set) in _KNOWN_SETS.values()
+        described = [type(weight_set).__name__, *map(str, astuple(weight_set))] if known else None  # type: ignore[call-overload]
+        packed[name] = {"shape": tensor.shape, "set": described}
+    tensors = _stored(tensors)
+    header = {"version": PACKED_VERSION, "crc32": _checksum(tensors), "packed": packed}
+    return safetensors.torch.save(tensors, {"format": "pt", FORMAT: json.dumps(header, separators=(",", ":"))})
+
+
+def float_size(model: nn.Module) -> int:
+    """The bytes of a safetensors file with nothing packed."""
+    return len(safetensors.torch.save(_stored(_named_tensors(model))))
+
+
+def save_packed(model: nn.Module, path: str | Path) -> None:
+    """Write the model's whole state: one bit for a binary weight, two at most for a ternary one, less for a zero."""
+    content = packed_bytes(model)
+    with replaced_atomically(Path(path)) as file:
+        file.write(content)
+
+
+def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is cut off, or is not a file of packed weights ({error}).") from None
+    if FORMAT not in metadata:
+        raise ValueError(f"{path} was not written by save_packed. Read it with safetensors.torch.load_file.")
+    header = json.loads(metadata[FORMAT])
+    if header["version"] > PACKED_VERSION:
+        raise ValueError(f"{path} has packed format {header['version']}. Upgrade pontryagin to load it.")
+    if header["crc32"] != _checksum(tensors):
+        raise ValueError(f"{path} is damaged: it does not match its checksum.")
+    return tensors, header["packed"]
+
+
+def _check_same_model(path: Path, stored: dict[str, tuple[int, ...]], own: dict[str, Tensor]) -> None:
+    for name in own | stored:
+        there, here = stored.get(name, "missing"), tuple(own[name].shape) if name in own else "missing"
+        if there != here:
+            raise ValueError(f"{path} is from another model: {name} is {there} in the file, and {here} in this one.")
+
+
+def _unpacked(layer: AffineLayer, parts: bits.Parts) -> tuple[Tensor, Tensor | None]:
+    """The weight as (groups, outputs, inputs), and its scales."""
+    weights = bits.decode(parts, layer.weight.numel()).view(layer.groups, layer.outputs, -1)
+    if (scale := parts.get("scale")) is not None:
+        scale = scale.view(layer.groups, -1, 1).to(layer.weight.dtype)
+        weights = weights.to(scale.dtype) * scale
+    return weights.to(layer.weight.dtype), scale
+
+
+@torch.no_grad()
+def load_packed(model: Model, path: str | Path) -> Model:
+    """Load what `save_packed` wrote, and return the model. After an error the model is as it was.
+
+    A free layer takes the set that it was saved with, unless that is your own. A constrained one keeps its set.
+    """
+    path, own = Path(path), _named_tensors(model)
+    layers: dict[Tensor, AffineLayer] = {layer.weight: layer for layer in find_affine_layers(model)}
+    sets: list[tuple[AffineLayer, WeightSet, Tensor | None]] = []
+    try:
+        tensors, packed = _read(path)
+        parts: dict[str, bits.Parts] = {name: {} for name in packed}
+        for key in [key for key in tensors if key.rpartition(":")[0] in parts]:
+            name, _, part = key.rpartition(":")
+            parts[name][part] = tensors.pop(key)
+        shapes = {name: tensor.shape for name, tensor in tensors.items()} | {n: p["shape"] for n, p in packed.items()}
+        _check_same_model(path, {name: tuple(shape) for name, shape in shapes.items()}, own)
+        for name, tensor in own.items():
+            layer, scale = layers.get(tensor), None
+            if layer is None:
+                if name in packed:
+                    raise ValueError(f"{path} is from another model: {name} is not a layer's weight in this one.")
+                continue
+            weight_set = set_of(layer)
+            if name in packed:
+                weights, scale = _unpacked(layer, parts[name])
+                tensors[name] = layer.as_weight(weights)
+                if not weight_set and (described := packed[name]["set"]):
+                    weight_set = _KNOWN_SETS[described[0]](*map(float, described[1:]))
+            if weight_set:
+                scale, weights = scale if weight_set.scaled else None, layer.as_matrices(tensors[name].to(tensor.dtype))
+                if (weight_set.scaled and scale is None) or codes_in(weight_set, weights, scale) is None:
+                    raise ValueError(f"{path} is from another model: its {name} is not in this one's {weight_set}.")
+                sets.append((layer, weight_set, scale))
+    except (KeyError, IndexError, TypeError, RuntimeError, json.JSONDecodeError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged: its header does not describe its contents.") from error
+    for name, tensor in own.items():
+        tensor.copy_(tensors[name])
+    for entry in sets:
+        attach(*entry)
+    return model

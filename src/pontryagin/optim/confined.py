@@ -1,0 +1,144 @@
+"""FastEMSA's rule for a layer whose weight is confined to a set."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pontryagin.control.layers import AffineLayer
+from pontryagin.control.moments import Layout, Moments, Side, layout_of
+from pontryagin.control.recorder import working_dtype
+from pontryagin.maximisers.closed_form import input_scales
+from pontryagin.maximisers.sets import WeightSet
+from pontryagin.maximisers.within_set import TURNS, improve
+from pontryagin.models.constraints import codes_of, scale_of, write_codes
+from pontryagin.optim.diagonal import real_gradient
+
+VECTOR_BOOST = 3.5  # Biases and norms make up for what confined weights cannot do, and need longer steps for it.
+_INTERVAL = 4  # Steps between solves
+_DAMPING = 0.1
+_MOMENTUM = 0.35  # The share of a spent slope that counts again in the next solve
+_SIZE_DECAY = 0.99
+_QUIET_ROW = 0.3
+_LOUDEST = 3.0
+_SCALE_RATE = 0.3
+_LEAST_SCALE = 1e-12
+
+
+class _Rates(NamedTuple):
+    """For each unit of radius: how far the slope asks to move, and how fast it is forgotten."""
+
+    push: float
+    forgetting: float
+
+
+_CODE_RATES, _VALUE_RATES = _Rates(8.0, 0.08), _Rates(1.2, 0.7)
+
+
+def confined_layout(layer: AffineLayer) -> Layout:
+    """The solve has no use for G, and needs blocks of A that divide into turns."""
+    width, blocks, size = layout_of(layer, biased=False).inputs
+    inputs = Side(width, blocks, size if size <= TURNS else -(-size // TURNS) * TURNS)
+    return Layout(layer.groups, Side(layer.outputs, layer.outputs, 1), inputs, biased=False)
+
+
+def _new_state(layer: AffineLayer) -> dict[str, Any]:
+    inputs, zeros = confined_layout(layer).inputs, partial(torch.zeros, device=layer.weight.device)
+    return {
+        "steps": 0,
+        "samplings": 0,
+        "travelled": 0.0,  # The sum of the radii since the last solve
+        "slope": zeros(layer.groups, layer.outputs, layer.inputs),
+        "slope_along_codes": zeros(layer.groups, layer.outputs, 1),
+        "row_sizes": zeros(layer.groups, layer.outputs, 1),
+        "inputs": torch.eye(inputs.size).repeat(layer.groups * inputs.blocks, 1, 1),
+        "unit": zeros(()),
+        "flips_and_zeros": zeros(2),
+    }
+
+
+class ConfinedLayer:
+    """Gathers the slope M̄ on every step, and spends it on a move within the set every few steps."""
+
+    def __init__(self, layer: AffineLayer, weight_set: WeightSet, state: dict[str, Any]) -> None:
+        self.layer, self.weight_set, self.state = layer, weight_set, state
+        kept = dict(state) if "slope" in state else _new_state(layer)
+        device, dtype = layer.weight.device, working_dtype(layer.weight)
+        state.clear()
+        state.update(
+            {name: value.to(device, dtype) if torch.is_tensor(value) else value for name, value in kept.items()}
+        )
+        self._set_metric()
+
+    def gradient(self) -> Tensor:
+        return self.layer.as_matrices(real_gradient(self.layer.weight))
+
+    def absorb(self, moments: Moments, rate: float) -> None:
+        self.state["samplings"] += 1
+        sound = moments.inputs.sum().isfinite().to(moments.inputs.dtype)
+        self.state["inputs"].lerp_(moments.inputs.nan_to_num(0, 0, 0), sound * max(rate, 1 / self.state["samplings"]))
+        self._set_metric()
+
+    def _set_metric(self) -> None:
+        """A + εS and its diagonal, both divided by the diagonal's mean."""
+        layer, metric = self.layer, self.state["inputs"].clone()
+        diagonal = metric.diagonal(dim1=1, dim2=2).add_(input_scales(metric, layer.groups), alpha=_DAMPING)
+        diagonal = diagonal.reshape(layer.groups, 1, -1)[..., : layer.inputs]
+        self._mean_square_input = diagonal.mean()
+        self._diagonal = diagonal / self._mean_square_input
+        self._metric = metric.div_(self._mean_square_input)
+
+    def step(self, gradient: Tensor, row_sizes: Tensor, radius: float, decay: float) -> None:
+        """`row_sizes` are the sums of the gradient's magnitudes."""
+        if not radius:
+            return
+        state = self.state
+        solving = state["steps"] % _INTERVAL == 0
+        state["steps"] += 1
+        state["travelled"] += radius
+        rate = (1 - _SIZE_DECAY) / (1 - _SIZE_DECAY ** state["steps"])
+        usual = state["row_sizes"] = torch.hypot(state["row_sizes"] * (1 - rate) ** 0.5, row_sizes * rate**0.5)
+        # Behind a BatchNorm, a row that has just emptied has a gradient hundreds of times its usual one.
+        divisors = usual.maximum(_QUIET_ROW * usual.mean()).maximum(row_sizes / _LOUDEST)
+        if solving:  # The sums are at hand on every step; their ratio to the norm in A's diagonal changes slowly.
+            square = (gradient / divisors).square_().mean(1, keepdim=True).div_(self._diagonal).mean()
+            unit = ((row_sizes / divisors).square_().mean() / square).sqrt_()
+            state["unit"] = torch.where(unit.isfinite(), unit, state["unit"])
+        state["slope"].addcmul_(gradient, (state["unit"] / divisors).nan_to_num_(0, 0, 0), value=-radius)
+        if solving:
+            (self._move_codes if self.weight_set.scaled else self._move_values)(decay)
+            state["travelled"] = 0.0
+
+    def _move_codes(self, decay: float) -> None:
+        state, old, travelled = self.state, codes_of(self.layer, self.weight_set), self.state["travelled"]
+        lengths = torch.linalg.vector_norm(old, dim=2, keepdim=True)
+        # Codes stood still since the last solve, so what the slope gained along them is the scales' own slope.
+        along = torch.linalg.vecdot(state["slope"], old)[..., None] - state["slope_along_codes"]
+        growth = along.div_(lengths).nan_to_num_(0, 0, 0).clamp_(-2 * travelled, 2 * travelled).mul_(_SCALE_RATE)
+        scale = scale_of(self.layer)
+        scale.mul_(growth.sub_(decay * travelled).exp_()).clamp_min_(max(_LEAST_SCALE, torch.finfo(scale.dtype).tiny))
+        code_size = (lengths.square().mean() / self.layer.inputs).sqrt_().clamp_min_(0.3)
+        codes = self._solve(old, code_size, _CODE_RATES)
+        state["slope_along_codes"] = torch.linalg.vecdot(state["slope"], codes)[..., None]
+        self._commit(codes, codes - old)
+
+    def _move_values(self, decay: float) -> None:
+        old = codes_of(self.layer, self.weight_set)
+        start = old * math.exp(-decay * self.state["travelled"]) if decay else old
+        values = self._solve(start, (self.layer.inputs * self._mean_square_input).rsqrt(), _VALUE_RATES)
+        self._commit(values, values.sign().sub_(old.sign()))
+
+    def _solve(self, start: Tensor, unit: Tensor, rates: _Rates) -> Tensor:
+        """`unit` is the change in each entry that moves the layer's output by about its own size."""
+        slope = self.state["slope"]
+        codes, left = improve(self.weight_set, start, slope, self._metric / (rates.push * unit))
+        kept = math.exp(-rates.forgetting * self.state["travelled"])
+        slope.mul_(_MOMENTUM).add_(left, alpha=kept - _MOMENTUM)
+        return codes
+
+    def _commit(self, codes: Tensor, flips: Tensor) -> None:
+        counts = [flips.count_nonzero() / _INTERVAL, codes.numel() - codes.count_nonzero()]
+        self.state["flips_and_zeros"] = torch.stack(counts)
+        write_codes(self.layer, self.weight_set, codes)

@@ -1,0 +1,224 @@
+"""Training within sets: the "Constrained weights" situations, and the loops that they must survive."""
+
+import copy
+import io
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from problems import FourBit, Wired, assert_same, flat, mlp, regression, rules, tensors_in, train
+from sklearn.datasets import load_digits
+from torch import nn
+
+import pontryagin as pt
+
+SETS = [pt.Binary(), pt.Ternary(), pt.Ternary(0.8), pt.Sparse(0.8), pt.Box(-0.1, 0.5), FourBit()]
+
+
+def assert_in(weight_set, weight):
+    rows = weight.detach().flatten(1)
+    assert (rows == 0).sum() >= weight_set.sparsity * rows.numel()
+    if isinstance(weight_set, pt.Box):
+        assert weight_set.low <= rows.min() and rows.max() <= weight_set.high
+    elif isinstance(weight_set, FourBit):
+        assert all(len(row.unique()) <= 16 for row in rows)
+    elif not isinstance(weight_set, pt.Sparse):
+        at_scale = rows.abs() == rows.abs().amax(1, keepdim=True)
+        assert (at_scale & (rows != 0) if isinstance(weight_set, pt.Binary) else at_scale | (rows == 0)).all()
+
+
+def hidden(weight_set, **options):
+    return pt.constrain(mlp(width=32, **options), {"[24]": weight_set})
+
+
+def digits():
+    x, y = map(torch.tensor, load_digits(return_X_y=True))
+    order = torch.randperm(len(x))
+    x, y = (x[order].float() / 8 - 1).view(-1, 1, 8, 8), y[order]
+    return (x[:1400], y[:1400]), (x[1400:], y[1400:])
+
+
+@pytest.mark.parametrize("weight_set", SETS, ids=repr)
+def test_weights_are_in_their_set_after_every_step_and_learn(weight_set):
+    model, (x, y) = hidden(weight_set), regression()
+    free = {name for name, _ in model.named_parameters()} - {"2.weight", "4.weight"}
+    # With all else frozen, only the constrained weights can lower the loss.
+    for name in free:
+        model.get_parameter(name).requires_grad_(False)
+    optimizer, losses = pt.FastEMSA(model, weight_decay=0.01), []
+    for _ in range(150):
+        losses += train(model, optimizer, x, y, 1)
+        assert_in(weight_set, model[2].weight)
+        assert_in(weight_set, model[4].weight)
+    assert losses[-1] < losses[0] / 3
+    assert [tensor.shape for tensor in tensors_in(optimizer.state[model[2].weight])].count((1, 32, 32)) == 2  # M̄, A
+    assert rules(optimizer)["2.weight"] == "within a set"
+    assert optimizer.plan().state_bytes == sum(tensor.nbytes for tensor in tensors_in(dict(optimizer.state)))
+
+
+@pytest.mark.parametrize("factor", [1e-12, 1e-3, 1, 1e3])
+@pytest.mark.parametrize("weight_set", [pt.Ternary(), pt.Ternary(0.5)], ids=repr)
+def test_a_planted_ternary_matrix_is_recovered(weight_set, factor):
+    planted = (torch.rand(16, 32) < 0.4) * torch.randn(16, 32).sign()
+    x = torch.randn(256, 32)
+    model = pt.constrain(nn.Linear(32, 16, bias=False), {"*": weight_set})
+    train(model, pt.FastEMSA(model), x, x @ planted.T, 400, lambda out, y: factor * F.mse_loss(out, y))
+    assert torch.equal(model.weight.sign(), planted)
+    torch.testing.assert_close(model.weight, planted, rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("normalised", [False, True])
+@pytest.mark.parametrize("weight_set", [pt.Binary(), pt.Ternary(0.7)], ids=repr)
+def test_a_convolutional_network_learns_and_its_saved_score_is_the_reported_one(weight_set, normalised, tmp_path):
+    def network():
+        norms = (nn.BatchNorm2d(16), nn.BatchNorm1d(10)) if normalised else (nn.Identity(), nn.Identity())
+        features = nn.Conv2d(1, 16, 3), norms[0], nn.ReLU(), nn.Conv2d(16, 16, 3, groups=2), nn.ReLU(), nn.Flatten()
+        return nn.Sequential(*features, nn.Linear(256, 10), norms[1]).to(memory_format=torch.channels_last)
+
+    def error(output, y):
+        return (output.argmax(1) != y).float().mean()
+
+    model, (data, val) = pt.constrain(network(), {"*": weight_set}), digits()
+    run = pt.fit(model, data, "cross_entropy", val=val, metric=error, steps=200, val_every=50, progress=False)
+    assert run.best_val < 0.06
+    assert_in(weight_set, model[3].weight)
+    pt.save_packed(model, tmp_path / "model.safetensors")
+    loaded = pt.load_packed(network(), tmp_path / "model.safetensors").eval()
+    assert error(loaded(val[0]), val[1]).item() == pytest.approx(run.best_val)
+
+
+def test_the_history_counts_flips_and_zeros():
+    model, data = pt.constrain(mlp(width=32), {"2": pt.Ternary(0.8)}), regression()
+    optimizer = pt.FastEMSA(model)
+    train(model, optimizer, *data, 17)
+    before = model[2].weight.sign()
+    run = pt.fit(model, data, optimizer=optimizer, steps=4, schedule="constant", progress=False)
+    assert 4 * run.history["flip_rate"][-1] == (model[2].weight.sign() != before).float().mean() > 0
+    assert run.history["sparsity"][-1] == (model[2].weight == 0).float().mean()
+    assert {"Flip rate", "Sparsity"} <= {axes.get_title() for axes in run.plot().axes}
+
+
+def test_pruned_entries_come_back():
+    planted = torch.zeros(10, 100).index_fill_(1, torch.arange(0, 100, 10), 0.3)
+    model, x = pt.constrain(nn.Linear(100, 10), {"weight": pt.Sparse(0.9)}), torch.randn(512, 100)
+    pt.fit(model, (x, x @ planted.T), steps=400, progress=False)
+    assert (model.weight == 0).sum() >= 900
+    torch.testing.assert_close(model.weight, planted, rtol=0, atol=0.01)
+
+
+def test_bounded_least_squares_reaches_its_optimum():
+    from scipy.optimize import nnls
+
+    x = torch.randn(128, 12) + torch.randn(128, 1)
+    y = x @ torch.randn(12, 1) / 2
+    model = pt.constrain(nn.Linear(12, 1, bias=False), {"*": pt.Box(0, math.inf)})
+    pt.fit(model, (x, y), steps=600, progress=False)
+    torch.testing.assert_close(model.weight[0], torch.tensor(nnls(x, y[:, 0])[0]).float(), rtol=0, atol=0.01)
+
+
+def test_a_float_checkpoint_with_its_middle_layers_constrained():
+    model, (x, y) = pt.resnet_mlp(4, 1, 32, 3), regression()
+    pt.fit(model, (x, y), steps=100, progress=False)
+    checkpoint, modules = copy.deepcopy(model), list(model.modules())
+    assert pt.constrain(model, {"[1-3]": pt.Ternary(), "2.branch.0.weight": None}) is model
+    assert list(model.modules()) == modules
+    changed = [name for name, p in checkpoint.named_parameters() if not torch.equal(p, model.get_parameter(name))]
+    assert changed == ["1.branch.0.weight", "3.branch.0.weight"]
+    damaged = F.mse_loss(model(x), y)
+    pt.fit(model, (x, y), steps=100, progress=False)
+    assert F.mse_loss(model(x), y) < damaged / 10
+    assert_in(pt.Ternary(), model[1].branch[0].weight)
+    assert pt.constrain(model, {"*": None}).state_dict().keys() == checkpoint.state_dict().keys()
+
+
+@pytest.mark.parametrize(
+    ("sets", "error", "message"),
+    [
+        ({"0": pt.Binary(), "blocks.*": pt.Binary()}, ValueError, r"'blocks\.\*' matches no .* 0, 2, 4, 6"),
+        ({"1": pt.Binary()}, ValueError, "matches no"),
+        ({"0": pt.Binary}, TypeError, "brackets"),
+        (pt.Binary(), TypeError, "patterns"),
+        ({"0": pt.WeightSet()}, NotImplementedError, "nearest"),
+    ],
+)
+def test_a_bad_request_changes_nothing(sets, error, message):
+    with pytest.raises(error, match=message):
+        pt.constrain(model := mlp(), sets)
+    assert_same(model, mlp(), 0)
+
+
+@pytest.mark.parametrize("name", ["emsa", "msa", "gradient-msa", "adamw"])
+def test_other_methods_refuse(name):
+    with pytest.raises(ValueError, match="out of their sets"):
+        pt.fit(hidden(pt.Binary()), regression(), optimizer=name)
+
+
+def test_constraining_and_freeing_under_a_live_optimizer():
+    model, data = mlp(width=32), regression()
+    train(model, optimizer := pt.FastEMSA(model), *data, 20)
+    train(pt.constrain(model, {"2": pt.Binary()}), optimizer, *data, 30)
+    assert_in(pt.Binary(), model[2].weight)
+    train(pt.constrain(model, {"2": None}), optimizer, *data, 30)
+    assert rules(optimizer)["2.weight"] == "closed form" and len(model[2].weight[0].abs().unique()) > 1
+
+
+@pytest.mark.parametrize("weight_set", SETS, ids=repr)
+def test_resuming_is_exact_and_a_zero_rate_moves_nothing(weight_set):
+    straight, first, second, data = *(hidden(weight_set, seed=seed) for seed in (0, 0, 1)), regression()
+    train(straight, pt.FastEMSA(straight), *data, 40)
+    train(first, optimizer := pt.FastEMSA(first), *data, 19)
+    torch.save([first.state_dict(), optimizer.state_dict()], file := io.BytesIO())
+    weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    second.load_state_dict(weights)
+    (optimizer := pt.FastEMSA(second)).load_state_dict(state)
+    train(second, optimizer, *data, 21)
+    assert_same(second, straight, 0)
+    optimizer.param_groups[0]["lr"] = 0
+    train(second, optimizer, *data, 9)
+    assert_same(second, straight, 0)
+
+
+def test_flips_follow_the_schedule():
+    x, y = regression(2000)
+    run = pt.fit(hidden(pt.Binary()), (x, y + torch.randn_like(y)), steps=200, progress=False)
+    flips = torch.tensor(run.history["flip_rate"])
+    assert flips[-12:].mean() < flips[30:60].mean() / 5
+
+
+@pytest.mark.parametrize("weight_set", SETS, ids=repr)
+def test_bad_batches_zero_gradients_and_a_zero_start(weight_set):
+    model, (x, y) = hidden(weight_set), regression()
+    pt.initialise(model[4], "zeros")
+    assert_in(weight_set, model[4].weight)
+    losses = train(model, optimizer := pt.FastEMSA(model), x, y, 100)
+    assert losses[-1] < losses[0] / 3
+    before = flat(model)
+    train(model, optimizer, x * math.nan, y, 5)
+    assert torch.equal(flat(model), before)
+    train(model, optimizer, x, y, 20, lambda output, _: 0 * output.sum())
+    assert all(tensor.isfinite().all() for tensor in [flat(model), *tensors_in(dict(optimizer.state))])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("weight_set", [pt.Ternary(0.5), FourBit(), pt.Box(-0.3, 0.3)], ids=repr)
+def test_other_precisions(weight_set, dtype, tmp_path):
+    model = pt.constrain(mlp(width=32).to(dtype), {"[24]": weight_set})
+    losses = train(model, pt.FastEMSA(model), *(part.to(dtype) for part in regression()), 80)
+    assert losses[-1] < losses[0] / 3
+    pt.save_packed(model, tmp_path / "file")
+    assert_same(pt.load_packed(mlp(width=32, seed=1).to(dtype), tmp_path / "file"), model, 0)
+
+
+def test_layers_that_hooks_miss_or_that_run_twice():
+    def forward(self, x):
+        return self.head(self.twice(self.twice(self.attend(self.lift(x)[:, None])[:, 0]).tanh()))
+
+    parts = {"lift": nn.Linear(4, 16), "twice": nn.Linear(16, 16), "head": nn.Linear(16, 1), "unused": nn.Linear(3, 3)}
+    model = Wired(forward, attend=nn.TransformerEncoderLayer(16, 2, 16, 0, batch_first=True), **parts)
+    pt.constrain(model, {"*": pt.Binary(), "lift": None})
+    missed = model.attend.self_attn.out_proj.weight
+    start = missed.sign()
+    losses = train(model, pt.FastEMSA(model), *regression(), 80)
+    assert losses[-1] < losses[0] / 3 and not torch.equal(missed.sign(), start)
+    assert_in(pt.Binary(), missed)
