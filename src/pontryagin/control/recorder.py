@@ -168,8 +168,8 @@ class Recorder:
     def _on_norm_input(self, norm: nn.Module, arguments: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling() or not (self._latest and arguments):
             return
-        (layer, output), z = self._latest, arguments[0]
-        if z.ndim == layer.weight.ndim and output() is z:
+        layer, z = self._latest[0], self._latest[1]()
+        if z is not None and z is arguments[0] and z.ndim == layer.weight.ndim:
             self._inverse_gains[layer] = inverse_gain(norm, z).view(layer.groups, -1)
 
     def _record_compiled(self, layer: AffineLayer, module: nn.Module, x: Tensor, z: Tensor, costate: Tensor) -> None:

@@ -55,6 +55,8 @@ def decode(parts: Parts, count: int) -> Tensor:
     if "mask" not in parts:
         return _decode_values(parts, count)
     mask = zlib.decompressobj().decompress(parts["mask"].numpy().tobytes(), -(-count // 8))
+    if not mask:
+        raise IndexError("The mask is empty.")
     kept = _unpack_bits(torch.frombuffer(bytearray(mask), dtype=torch.uint8), count).bool()
     values = _decode_values(parts, int(kept.sum()))
     return values.new_zeros(count).masked_scatter_(kept, values)

@@ -11,6 +11,7 @@ STUDIES = {
     "rho": "too small a ρ diverges, and too large a one crawls",
     "mnist": "E-MSA is ahead by iteration, and behind on the clock",
     "fashion": "the same on Fashion-MNIST",
+    "discrete": "binary and ternary networks reach 98% on MNIST in ten epochs",
     "momentum": "momentum crosses a narrow valley sooner than plain descent",
     "perceptron": "the perceptron keeps within its bound; XOR needs a hidden layer",
     "degradation": "deeper plain networks train worse, and residual ones do not",

@@ -2,38 +2,28 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from pontryagin.data.errors import InputError
-from pontryagin.data.named import fetch
-from pontryagin.data.problem import Reading, Split, load_problem
 from pontryagin.models.residual import resnet_conv
+from pontryagin.studies.image_problem import image_splits
 from pontryagin.studies.outcome import Finding, Outcome, Settings
 from pontryagin.studies.race import PAPER, best_baseline, race, race_panels
 from pontryagin.training.contest import Contest
 
 
 def run(name: str, settings: Settings) -> Outcome:
-    problem = load_problem(settings.data or fetch(name), Reading(task="classification"), seed=0)
-    if not (shape := problem.encoding.image_shape):
-        raise InputError(f"{settings.data} holds a table. Give --data a folder of idx files.")
-    rows, batch = min(100 if settings.quick else 1000, len(problem.train.x) // 5), 10 if settings.quick else 100
-
-    def tensors(split: Split, part: slice) -> tuple[Tensor, Tensor]:
-        return torch.from_numpy(split.x[part]).float() / 255, torch.from_numpy(split.y[part, 0]).long()
-
+    data, batch = image_splits(name, settings), 10 if settings.quick else 100
+    channels, height, across = data.train[0].shape[1:]
+    scored = 2 * len(data.val[0])
     contest = Contest(
-        lambda: resnet_conv(shape[0], problem.encoding.targets[0].width, size=(shape[1], shape[2])).to(  # type: ignore[call-overload]
-            memory_format=torch.channels_last
-        ),
-        tensors(problem.train, slice(rows, None)),
+        lambda: resnet_conv(channels, data.classes, size=(height, across)).to(memory_format=torch.channels_last),  # type: ignore[call-overload]
+        data.train,
         "cross_entropy",
-        val=tensors(problem.train, slice(rows)),
-        test=tensors(problem.test, slice(2 * rows)),
+        val=data.val,
+        test=(data.test[0][:scored], data.test[1][:scored]),
         batch_size=batch,
         checks=10,
     )
-    steps = settings.length((len(problem.train.x) - rows) // batch, 3)
+    steps = settings.length(len(data.train[0]) // batch, 3)
     runners = race(contest, steps, settings)
     best, emsa = best_baseline(runners), runners["emsa"]
     by_then, theirs = float(np.interp(best.seconds, *emsa.curve("seconds"))), best.curve("seconds")[1][-1]

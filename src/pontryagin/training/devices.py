@@ -17,3 +17,8 @@ def usable_device(name: str) -> torch.device:
     except (RuntimeError, AssertionError, ImportError):
         raise InputError(f"PyTorch cannot use the device {name!r} here. Pass --device cpu.") from None
     return device
+
+
+def cpu_has_bfloat16() -> bool:
+    """Where it does not, PyTorch emulates bfloat16 products at a fraction of float32's speed."""
+    return any(present for feature, present in torch.cpu.get_capabilities().items() if "bf16" in feature)

@@ -72,6 +72,7 @@ def fit_to_folder(
             workspace.discard()
         raise
     if not team.leads:
+        team.agree(0)  # A process that failed on its way out would take the leader, and the run, with it.
         return None
     summary = {
         "data": data,
@@ -95,4 +96,5 @@ def fit_to_folder(
     run = SavedRun(trained.model, trained.chosen.architecture, problem.encoding, reading.spelling, summary, histories)
     write_run(run, workspace.fresh_draft())
     workspace.publish(overwrite)
+    team.agree(0)
     return run

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from pontryagin.optim.checks import spared_from_decay
 from pontryagin.optim.fast_emsa import DEFAULT_LR, FastEMSA
 from pontryagin.optim.gradient_msa import GradientMSA
 from pontryagin.optim.msa import EMSA, MSA
+from pontryagin.training.devices import cpu_has_bfloat16
 
 
 def _groups(model: nn.Module, parameters: list[nn.Parameter], weight_decay: float) -> list[dict[str, Any]]:
@@ -46,6 +48,7 @@ class MuonWithAdamW(Optimizer):
         if not hidden:
             raise ValueError("Muon trains hidden layers only, and this model has none.")
         rest = [p for p in model.parameters() if p not in set(hidden)]
+        self._native_bfloat16 = cpu_has_bfloat16()
         self._matrices = {weight: _as_matrix(weight.detach(), weight) for weight in hidden}
         self._parts = (
             torch.optim.Muon(list(self._matrices.values()), lr, weight_decay, adjust_lr_fn="match_rms_adamw"),
@@ -71,7 +74,7 @@ class MuonWithAdamW(Optimizer):
         loss = self._parts[1].step(closure)
         for weight, matrix in self._matrices.items():
             matrix.grad = None if weight.grad is None else _as_matrix(weight.grad, weight)
-        with _KeepFloat32():
+        with nullcontext() if self._native_bfloat16 else _KeepFloat32():
             self._parts[0].step()
         return loss
 

@@ -1,6 +1,7 @@
 """The processes that train one model together under `torchrun`; usually there is just one."""
 
 import atexit
+import gc
 import os
 
 import torch
@@ -8,12 +9,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 
+def _leave() -> None:
+    # A DDP wrapper in a reference cycle keeps the group's threads alive, and they abort a Python that is shutting down.
+    gc.collect()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 class Team:
     def __init__(self, device: torch.device, alone: bool = False) -> None:
         """Joins the job that `torchrun` has described in the environment, unless the program already has."""
         if not alone and int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
             dist.init_process_group(dist.get_default_backend_for_device(device))
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(_leave)
         joined = not alone and dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self._device = device

@@ -1,0 +1,35 @@
+"""MNIST or Fashion-MNIST as tensors, with validation rows taken from the training rows."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pontryagin.data.errors import InputError
+from pontryagin.data.named import fetch
+from pontryagin.data.problem import Reading, Split, load_problem
+from pontryagin.studies.outcome import Settings
+
+
+class ImageSplits(NamedTuple):
+    train: tuple[Tensor, Tensor]
+    val: tuple[Tensor, Tensor]
+    test: tuple[Tensor, Tensor]
+    classes: int
+
+
+def image_splits(name: str, settings: Settings) -> ImageSplits:
+    problem = load_problem(settings.data or fetch(name), Reading(task="classification"), seed=0)
+    if not problem.encoding.image_shape:
+        raise InputError(f"{settings.data} holds a table. Give --data a folder of idx files.")
+    rows = min(100 if settings.quick else 1000, len(problem.train.x) // 5)
+
+    def tensors(split: Split, part: slice) -> tuple[Tensor, Tensor]:
+        return torch.from_numpy(split.x[part]).float() / 255, torch.from_numpy(split.y[part, 0]).long()
+
+    return ImageSplits(
+        tensors(problem.train, slice(rows, None)),
+        tensors(problem.train, slice(rows)),
+        tensors(problem.test, slice(None)),
+        problem.encoding.targets[0].width,
+    )
