@@ -145,7 +145,7 @@ TASKS = {
     "Poisson 2-D": Task(poisson_2d, 300, smooth=True, held_out=True),
     "Burgers": Task(burgers, 300, smooth=True, held_out=True),
     "protein": Task(partial(uci, "protein"), 300, smooth=False),
-    "letter": Task(letter, 200, smooth=False, held_out=True),
+    "letter": Task(letter, 200, smooth=False),
     "Fashion dense": Task(partial(fashion, False), 150, smooth=False),
     "Fashion conv": Task(partial(fashion, True), 150, smooth=False, held_out=True),
     "transformer": Task(transformer, 200, smooth=False),

@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import pickle
 
 import pytest
 import torch
@@ -14,6 +15,11 @@ from torch import nn
 import pontryagin as pt
 
 SETS = [pt.Binary(), pt.Ternary(), pt.Ternary(0.8), pt.Sparse(0.8), pt.Box(-0.1, 0.5), FourBit()]
+
+
+class UnitRows(pt.WeightSet):
+    def nearest(self, wanted):
+        return F.normalize(wanted, dim=-1)
 
 
 def assert_in(weight_set, weight):
@@ -139,6 +145,8 @@ def test_a_float_checkpoint_with_its_middle_layers_constrained():
         ({"1": pt.Binary()}, ValueError, "matches no"),
         ({"0": pt.Binary}, TypeError, "brackets"),
         (pt.Binary(), TypeError, "patterns"),
+        ({"0": pt.Binary(), "6": pt.Sparse(0.95)}, ValueError, "would zero all 16"),
+        ({"0": UnitRows()}, ValueError, "each entry on its own"),
         ({"0": pt.WeightSet()}, NotImplementedError, "nearest"),
     ],
 )
@@ -146,6 +154,16 @@ def test_a_bad_request_changes_nothing(sets, error, message):
     with pytest.raises(error, match=message):
         pt.constrain(model := mlp(), sets)
     assert_same(model, mlp(), 0)
+
+
+@pytest.mark.parametrize("weight_set", SETS, ids=repr)
+def test_a_float_checkpoint_loads_before_or_after(weight_set):
+    model = copy.deepcopy(hidden(weight_set, seed=1))
+    model.load_state_dict(checkpoint := mlp(width=32).state_dict())
+    torch.testing.assert_close(model.state_dict(), hidden(weight_set).state_dict(), rtol=0, atol=0)
+    pt.constrain(model, {"*": None}).load_state_dict(checkpoint)
+    assert_same(model, mlp(width=32), 0)
+    assert b"pontryagin" not in pickle.dumps(model)
 
 
 @pytest.mark.parametrize("name", ["emsa", "msa", "gradient-msa", "adamw"])

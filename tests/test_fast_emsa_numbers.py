@@ -241,3 +241,18 @@ def test_a_cut_radius_regrows_without_momentum():
     assert optimizer.state_dict()["pontryagin"]["pace"]["trust"] < 0.1
     train(model, optimizer, x, y, 200)
     assert optimizer.state_dict()["pontryagin"]["pace"]["trust"] == 1
+
+
+def test_rare_inputs_are_not_memorised():
+    """Most rows are soon fitted, and a lightly damped step would fit the rest by inputs that only they have."""
+    from sklearn.datasets import load_digits
+
+    x, y = map(torch.tensor, load_digits(return_X_y=True))
+    order = torch.randperm(len(x))
+    x, y = torch.cat([x[order] / 16, torch.rand(len(x), 192) < 0.01], 1).float(), y[order]
+    errors = {}
+    for method in ("fast-emsa", "adamw"):
+        model = mlp(256, 10, 64, nn.ReLU)
+        pt.fit(model, (x[:1200], y[:1200]), "cross_entropy", optimizer=method, steps=150, batch_size=64, progress=False)
+        errors[method] = (model(x[1200:]).argmax(1) != y[1200:]).float().mean()
+    assert errors["fast-emsa"] < errors["adamw"]

@@ -21,7 +21,7 @@ def path(tmp_path):
     return tmp_path / "weights.safetensors"
 
 
-@pytest.mark.parametrize("shape", [(500, 1000), (37, 3), (1, 1)])
+@pytest.mark.parametrize("shape", [(500, 1000), (37, 3), (1, 11)])
 @pytest.mark.parametrize(
     ("weight_set", "bits"),
     [
@@ -73,8 +73,9 @@ def written_by_hand(path, version=1, **changes):
         "weight:planes": torch.tensor([[0b0110]], dtype=torch.uint8),
         "weight:scale": torch.tensor([0.5, 3.0]),
     } | changes
-    checksum = zlib.crc32(b"".join(tensors[name].numpy().tobytes() for name in sorted(tensors)))
     packed = {"weight": {"shape": [2, 5], "set": ["Ternary", "0.5"]}}
+    described = json.dumps([[[name, str(t.dtype), list(t.shape)] for name, t in sorted(tensors.items())], packed])
+    checksum = zlib.crc32(described.encode() + b"".join(tensors[name].numpy().tobytes() for name in sorted(tensors)))
     header = {"version": version, "crc32": f"{checksum:08x}", "packed": packed}
     safetensors.torch.save_file(tensors, path, {"pontryagin-packed": json.dumps(header)})
     return path
@@ -95,10 +96,19 @@ def assert_refused(model, path, message):
 def test_newer_and_inconsistent_files(path):
     assert_refused(nn.Linear(5, 2), written_by_hand(path, version=2), "Upgrade")
     for part in ("mask", "levels", "planes", "scale"):
-        changes = {f"weight:{part}": torch.zeros(1, dtype=torch.uint8)}
+        changes = {f"weight:{part}": torch.zeros(1 if part == "levels" else 3, dtype=torch.uint8)}
         assert_refused(nn.Linear(5, 2), written_by_hand(path, **changes), "damaged")
-    safetensors.torch.save_file(nn.Linear(5, 2).state_dict(), path)
-    assert_refused(nn.Linear(5, 2), path, "not written by save_packed")
+
+
+def test_plain_files_wrapped_models_and_other_precisions(path):
+    safetensors.torch.save_file(mlp().state_dict(), path)
+    assert_same(pt.load_packed(mlp(seed=1), path), mlp(), 0)
+    sets = {"2": FourBit(), "4": pt.Box(torch.tensor(-0.1), 0.1)}
+    pt.save_packed(torch.compile(model := pt.constrain(mlp(), sets), backend="eager"), path)
+    assert_same(pt.load_packed(mlp(seed=1), path), model, 0)
+    wider = pt.load_packed(pt.constrain(mlp(seed=1).double(), sets), path)
+    pt.save_packed(wider, path)
+    assert_same(wider, model.double())
 
 
 def test_cut_off_and_corrupted_files(path):
@@ -107,8 +117,10 @@ def test_cut_off_and_corrupted_files(path):
     for length in (0, 5, 100, len(whole) // 2, len(whole) - 1):
         path.write_bytes(whole[:length])
         assert_refused(mlp(seed=1), path, "cut off")
-    path.write_bytes(whole[:-20] + bytes([whole[-20] ^ 1]) + whole[-19:])
-    assert_refused(mlp(seed=1), path, "checksum")
+    flipped = whole[:-20] + bytes([whole[-20] ^ 1]) + whole[-19:]
+    for content in (flipped, whole.replace(b"F32", b"I32", 1), whole.replace(b"0.8", b"0.1", 1)):
+        path.write_bytes(content)
+        assert_refused(mlp(seed=1), path, "checksum")
 
 
 @pytest.mark.parametrize(

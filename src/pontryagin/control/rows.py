@@ -46,6 +46,11 @@ class Rows:
         largest = costates.abs().amax().clamp_min(torch.finfo(costates.dtype).tiny)
         return ((costates / largest).square().sum() * (self.count / len(self.keys))).log() + 2 * largest.log()
 
+    def concentration(self) -> Tensor:
+        """log E[e²]/E[e]² over the rows' energies e: 0 if all are equal, and log n if one row in n carries it all."""
+        energies = (self.costates / self.costates.abs().amax()).square().sum((1, 2))
+        return (energies.square().mean() / energies.mean().square()).log().nan_to_num(0, 0, 0)
+
 
 @dataclass
 class Sample:

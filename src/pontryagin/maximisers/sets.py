@@ -19,7 +19,7 @@ class WeightSet:
     sparsity: float = 0.0
 
     def nearest(self, wanted: Tensor) -> Tensor:
-        """The allowed code nearest to each entry, as a new tensor."""
+        """The allowed code nearest to each entry on its own, as a new tensor."""
         raise NotImplementedError(f"{type(self).__name__} needs a method nearest(wanted).")
 
     def most_nonzero(self, entries: int) -> int:
@@ -78,6 +78,7 @@ class Box(WeightSet):
     scaled = False
 
     def __post_init__(self) -> None:
+        self.low, self.high = float(self.low), float(self.high)
         if not self.low < self.high:
             raise ValueError(f"Box needs low below high, not {self.low} and {self.high}.")
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from pontryagin.maximisers.within_set import project
 
 Model = TypeVar("Model", bound=nn.Module)
 SCALE = "weight_scale"
-_SET = "weight_set"
+_SET, _HOOKS = "weight_set", "_weight_set_hooks"
 
 
 def set_of(layer: AffineLayer) -> WeightSet | None:
@@ -52,16 +52,42 @@ def codes_in(weight_set: WeightSet, weights: Tensor, scale: Tensor | None) -> Te
     return codes if exact and codes.count_nonzero() <= weight_set.most_nonzero(codes.numel()) else None
 
 
-def attach(layer: AffineLayer, weight_set: WeightSet | None, scale: Tensor | None) -> None:
+def _before_load(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    if hasattr(module, SCALE):
+        state.setdefault(prefix + SCALE, module.get_buffer(SCALE))
+
+
+def _after_load(module: nn.Module, _: Any) -> None:
+    """Loading float weights into a constrained layer is the same as constraining it after loading them."""
+    for layer, weight_set in constrained_layers(module).items():
+        scale = scale_of(layer) if weight_set.scaled else None
+        if codes_in(weight_set, layer.as_matrices(layer.weight.detach()), scale) is None:
+            confine(layer, weight_set)
+
+
+def attach(layer: AffineLayer, weight_set: WeightSet, scale: Tensor | None) -> None:
     """Record the set and its scales on the layer, so that they travel with copies of the model."""
     owner = layer.modules[0]
-    if set_of(layer) and hasattr(owner, SCALE):
+    if not set_of(layer):
+        hooks = (
+            owner.register_load_state_dict_pre_hook(_before_load),
+            owner.register_load_state_dict_post_hook(_after_load),
+        )
+        vars(owner)[_HOOKS] = hooks
+    elif hasattr(owner, SCALE):
         delattr(owner, SCALE)
-    vars(owner).pop(_SET, None)
-    if weight_set:
-        vars(owner)[_SET] = weight_set
+    vars(owner)[_SET] = weight_set
     if scale is not None:
         owner.register_buffer(SCALE, scale.flatten().to(layer.weight, copy=True))
+
+
+def _set_free(layer: AffineLayer) -> None:
+    if weight_set := set_of(layer):
+        owner = layer.modules[0]
+        for hook in vars(owner).pop(_HOOKS):
+            hook.remove()
+        for name in (_SET, SCALE) if weight_set.scaled else (_SET,):
+            delattr(owner, name)
 
 
 def confine(layer: AffineLayer, weight_set: WeightSet) -> None:
@@ -71,13 +97,19 @@ def confine(layer: AffineLayer, weight_set: WeightSet) -> None:
     write_codes(layer, weight_set, codes)
 
 
-def _check_set(weight_set: WeightSet | None) -> None:
-    if weight_set is None:
-        return
+def _check_set(weight_set: WeightSet) -> None:
     if not isinstance(weight_set, WeightSet):
         raise TypeError(f"{weight_set!r} is not a set of weights. Give one such as pt.Binary(), with its brackets.")
-    if weight_set.nearest(torch.zeros(1)).any() and weight_set.sparsity:
+    probe = torch.arange(-32.0, 32.0).pow(3).div(1000).view(4, 16)
+    if not torch.equal(weight_set.nearest(probe).T, weight_set.nearest(probe.T.contiguous())):
+        raise ValueError(f"{weight_set!r} must treat each entry on its own, since the solve regroups them.")
+    if weight_set.sparsity and weight_set.nearest(0 * probe).any():
         raise ValueError(f"{weight_set!r} has a sparsity, so it must hold 0.")
+
+
+def _check_room(layer: AffineLayer, weight_set: WeightSet) -> None:
+    if not weight_set.most_nonzero(entries := layer.weight.numel()):
+        raise ValueError(f"{weight_set!r} would zero all {entries} weights of {layer.modules[0]}. Lower the sparsity.")
 
 
 def constrain(model: Model, sets: Mapping[str, WeightSet | None]) -> Model:
@@ -94,7 +126,8 @@ def constrain(model: Model, sets: Mapping[str, WeightSet | None]) -> Model:
     named = {name: layers[p] for name, p in model.named_parameters(remove_duplicate=False) if p in layers}
     chosen: dict[AffineLayer, WeightSet | None] = {}
     for pattern, weight_set in sets.items():
-        _check_set(weight_set)
+        if weight_set is not None:
+            _check_set(weight_set)
         matched = [
             layer
             for name, layer in named.items()
@@ -103,11 +136,17 @@ def constrain(model: Model, sets: Mapping[str, WeightSet | None]) -> Model:
         if not matched:
             names = [name.removesuffix(".weight") for name in named]
             known = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-            raise ValueError(f"{pattern!r} matches no dense or convolutional layer. The model has {known or 'none'}.")
+            raise ValueError(
+                f"{pattern!r} matches no dense or convolutional layer with a weight of its own. The model has "
+                f"{known or 'none'}."
+            )
         chosen |= dict.fromkeys(matched, weight_set)
+    for layer, weight_set in chosen.items():
+        if weight_set:
+            _check_room(layer, weight_set)
     for layer, weight_set in chosen.items():
         if weight_set:
             confine(layer, weight_set)
         else:
-            attach(layer, None, None)
+            _set_free(layer)
     return model

@@ -9,12 +9,22 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from pontryagin.control.layers import AffineLayer, find_affine_layers
 from pontryagin.maximisers.sets import Binary, Box, Sparse, Ternary, WeightSet
 from pontryagin.models import bits
 from pontryagin.models.atomic import replaced_atomically
-from pontryagin.models.constraints import Model, attach, codes_in, constrained_layers, scale_of, set_of
+from pontryagin.models.constraints import (
+    Model,
+    attach,
+    codes_in,
+    codes_of,
+    constrained_layers,
+    scale_of,
+    set_of,
+    write_codes,
+)
 
 FORMAT = "pontryagin-packed"
 PACKED_VERSION = 1
@@ -24,13 +34,13 @@ _KNOWN_SETS: dict[str, Any] = {kind.__name__: kind for kind in (Binary, Ternary,
 def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The model's state, less its scales, with each shared tensor under its first name."""
     seen = {id(layer.modules[0].weight_scale) for layer, kind in constrained_layers(model).items() if kind.scaled}
-    named = {}
+    named, model = {}, model.module if isinstance(model, DistributedDataParallel) else model
     for name, tensor in model.state_dict(keep_vars=True).items():
         if not isinstance(tensor, Tensor):
             raise ValueError(f"A packed file holds tensors only, and the model's {name} is not one.")
         if id(tensor) not in seen:
             seen.add(id(tensor))
-            named[name] = tensor
+            named[name.replace("_orig_mod.", "")] = tensor  # torch.compile adds that.
     return named
 
 
@@ -38,8 +48,9 @@ def _stored(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {k: v.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for k, v in tensors.items()}
 
 
-def _checksum(tensors: dict[str, Tensor]) -> str:
-    total = 0
+def _checksum(tensors: dict[str, Tensor], packed: dict[str, Any]) -> str:
+    described = [[name, str(t.dtype), t.shape] for name, t in sorted(tensors.items())]
+    total = zlib.crc32(json.dumps([described, packed]).encode())
     for name in sorted(tensors):
         total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy(), total)  # type: ignore[arg-type]
     return f"{total:08x}"
@@ -54,15 +65,15 @@ def packed_bytes(model: nn.Module) -> bytes:
             continue
         scale = scale_of(layer) if weight_set.scaled else None
         if (codes := codes_in(weight_set, layer.as_matrices(tensor.detach()), scale)) is None:
-            raise ValueError(f"{name} has left {weight_set}. Train it with FastEMSA, or call constrain on it again.")
+            raise ValueError(f"{name} has left {weight_set}, by a cast or another optimizer. Call constrain again.")
         parts = bits.encode(codes.cpu().flatten()) | ({} if scale is None else {"scale": scale.flatten()})
         tensors |= {f"{name}:{part}": value for part, value in parts.items()}
         known = type(weight_set) in _KNOWN_SETS.values()
-        described = [type(weight_set).__name__, *map(str, astuple(weight_set))] if known else None  # type: ignore[call-overload]
+        described = [type(weight_set).__name__, *(str(float(x)) for x in astuple(weight_set))] if known else None  # type: ignore[call-overload]
         packed[name] = {"shape": tensor.shape, "set": described}
     tensors = _stored(tensors)
-    header = {"version": PACKED_VERSION, "crc32": _checksum(tensors), "packed": packed}
-    return safetensors.torch.save(tensors, {"format": "pt", FORMAT: json.dumps(header, separators=(",", ":"))})
+    header = {"version": PACKED_VERSION, "crc32": _checksum(tensors, packed), "packed": packed}
+    return safetensors.torch.save(tensors, {FORMAT: json.dumps(header, separators=(",", ":"))})
 
 
 def float_size(model: nn.Module) -> int:
@@ -86,11 +97,11 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut off, or is not a file of packed weights ({error}).") from None
     if FORMAT not in metadata:
-        raise ValueError(f"{path} was not written by save_packed. Read it with safetensors.torch.load_file.")
+        return tensors, {}
     header = json.loads(metadata[FORMAT])
     if header["version"] > PACKED_VERSION:
         raise ValueError(f"{path} has packed format {header['version']}. Upgrade pontryagin to load it.")
-    if header["crc32"] != _checksum(tensors):
+    if header["crc32"] != _checksum(tensors, header["packed"]):
         raise ValueError(f"{path} is damaged: it does not match its checksum.")
     return tensors, header["packed"]
 
@@ -106,14 +117,13 @@ def _unpacked(layer: AffineLayer, parts: bits.Parts) -> tuple[Tensor, Tensor | N
     """The weight as (groups, outputs, inputs), and its scales."""
     weights = bits.decode(parts, layer.weight.numel()).view(layer.groups, layer.outputs, -1)
     if (scale := parts.get("scale")) is not None:
-        scale = scale.view(layer.groups, -1, 1).to(layer.weight.dtype)
-        weights = weights.to(scale.dtype) * scale
-    return weights.to(layer.weight.dtype), scale
+        scale = scale.view(layer.groups, layer.outputs, 1)
+    return weights if scale is None else weights * scale, scale
 
 
 @torch.no_grad()
 def load_packed(model: Model, path: str | Path) -> Model:
-    """Load what `save_packed` wrote, and return the model. After an error the model is as it was.
+    """Load a packed or a plain safetensors file, and return the model. After an error the model is as it was.
 
     A free layer takes the set that it was saved with, unless that is your own. A constrained one keeps its set.
     """
@@ -141,7 +151,7 @@ def load_packed(model: Model, path: str | Path) -> Model:
                 if not weight_set and (described := packed[name]["set"]):
                     weight_set = _KNOWN_SETS[described[0]](*map(float, described[1:]))
             if weight_set:
-                scale, weights = scale if weight_set.scaled else None, layer.as_matrices(tensors[name].to(tensor.dtype))
+                scale, weights = scale if weight_set.scaled else None, layer.as_matrices(tensors[name])
                 if (weight_set.scaled and scale is None) or codes_in(weight_set, weights, scale) is None:
                     raise ValueError(f"{path} is from another model: its {name} is not in this one's {weight_set}.")
                 sets.append((layer, weight_set, scale))
@@ -149,6 +159,8 @@ def load_packed(model: Model, path: str | Path) -> Model:
         raise ValueError(f"{path} is damaged: its header does not describe its contents.") from error
     for name, tensor in own.items():
         tensor.copy_(tensors[name])
-    for entry in sets:
-        attach(*entry)
+    for layer, weight_set, scale in sets:
+        attach(layer, weight_set, scale)
+        # A cast to another precision can round a weight out of its set.
+        write_codes(layer, weight_set, weight_set.nearest(codes_of(layer, weight_set)))
     return model

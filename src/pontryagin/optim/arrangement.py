@@ -10,7 +10,7 @@ from pontryagin.control.layers import AffineLayer, find_affine_layers
 from pontryagin.control.moments import Layout, layout_of
 from pontryagin.control.recorder import working_dtype
 from pontryagin.models.constraints import set_of
-from pontryagin.optim.confined import ConfinedLayer, confined_layout
+from pontryagin.optim.confined import ConfinedLayer, confined_layout, state_entries
 from pontryagin.optim.diagonal import real_gradient
 from pontryagin.optim.plan import Plan, PlanEntry
 from pontryagin.optim.stack import Stack, new_layer_state
@@ -111,7 +111,7 @@ class Arrangement:
         for weight, layer in self.layers.items():
             if weight_set := set_of(layer):
                 inputs = self.layout(layer).inputs
-                entries = weight.numel() + layer.groups * (2 * layer.outputs + inputs.padded * inputs.size) + 3
+                entries = state_entries(layer)
                 rules[weight] = (
                     "within a set",
                     f"{weight_set}, inputs {inputs}",

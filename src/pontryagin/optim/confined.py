@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pontryagin.control.layers import AffineLayer
@@ -24,6 +25,8 @@ _SIZE_DECAY = 0.99
 _QUIET_ROW = 0.3
 _LOUDEST = 3.0
 _SCALE_RATE = 0.3
+_WITNESSED = 1024
+_STEADY_FORGETTING = 8.0
 _LEAST_SCALE = 1e-12
 
 
@@ -34,7 +37,7 @@ class _Rates(NamedTuple):
     forgetting: float
 
 
-_CODE_RATES, _VALUE_RATES = _Rates(8.0, 0.08), _Rates(1.2, 0.7)
+_CODE_RATES, _VALUE_RATES = _Rates(10.0, 0.1), _Rates(1.2, 0.7)
 
 
 def confined_layout(layer: AffineLayer) -> Layout:
@@ -44,8 +47,8 @@ def confined_layout(layer: AffineLayer) -> Layout:
     return Layout(layer.groups, Side(layer.outputs, layer.outputs, 1), inputs, biased=False)
 
 
-def _new_state(layer: AffineLayer) -> dict[str, Any]:
-    inputs, zeros = confined_layout(layer).inputs, partial(torch.zeros, device=layer.weight.device)
+def _new_state(layer: AffineLayer, device: torch.device) -> dict[str, Any]:
+    inputs, zeros = confined_layout(layer).inputs, partial(torch.zeros, device=device)
     return {
         "steps": 0,
         "samplings": 0,
@@ -53,10 +56,16 @@ def _new_state(layer: AffineLayer) -> dict[str, Any]:
         "slope": zeros(layer.groups, layer.outputs, layer.inputs),
         "slope_along_codes": zeros(layer.groups, layer.outputs, 1),
         "row_sizes": zeros(layer.groups, layer.outputs, 1),
-        "inputs": torch.eye(inputs.size).repeat(layer.groups * inputs.blocks, 1, 1),
+        "inputs": torch.eye(inputs.size, device=device).repeat(layer.groups * inputs.blocks, 1, 1),
         "unit": zeros(()),
+        "steadiness": zeros(()),
+        "witness": zeros(min(_WITNESSED, layer.weight.numel())),
         "flips_and_zeros": zeros(2),
     }
+
+
+def state_entries(layer: AffineLayer) -> int:
+    return sum(value.numel() for value in _new_state(layer, torch.device("meta")).values() if torch.is_tensor(value))
 
 
 class ConfinedLayer:
@@ -64,8 +73,8 @@ class ConfinedLayer:
 
     def __init__(self, layer: AffineLayer, weight_set: WeightSet, state: dict[str, Any]) -> None:
         self.layer, self.weight_set, self.state = layer, weight_set, state
-        kept = dict(state) if "slope" in state else _new_state(layer)
         device, dtype = layer.weight.device, working_dtype(layer.weight)
+        kept = dict(state) if "slope" in state else _new_state(layer, device)
         state.clear()
         state.update(
             {name: value.to(device, dtype) if torch.is_tensor(value) else value for name, value in kept.items()}
@@ -103,13 +112,22 @@ class ConfinedLayer:
         # Behind a BatchNorm, a row that has just emptied has a gradient hundreds of times its usual one.
         divisors = usual.maximum(_QUIET_ROW * usual.mean()).maximum(row_sizes / _LOUDEST)
         if solving:  # The sums are at hand on every step; their ratio to the norm in A's diagonal changes slowly.
-            square = (gradient / divisors).square_().mean(1, keepdim=True).div_(self._diagonal).mean()
+            self._compare_with_last(scaled := gradient / divisors)
+            square = scaled.square_().mean(1, keepdim=True).div_(self._diagonal).mean()
             unit = ((row_sizes / divisors).square_().mean() / square).sqrt_()
             state["unit"] = torch.where(unit.isfinite(), unit, state["unit"])
         state["slope"].addcmul_(gradient, (state["unit"] / divisors).nan_to_num_(0, 0, 0), value=-radius)
         if solving:
             (self._move_codes if self.weight_set.scaled else self._move_values)(decay)
             state["travelled"] = 0.0
+
+    def _compare_with_last(self, gradient: Tensor) -> None:
+        """Average the cosine between this gradient and that of the last solve, on a fixed sample of entries."""
+        state, flat = self.state, gradient.flatten()
+        places = torch.arange(len(state["witness"]), device=flat.device) * 2654435761 % len(flat)
+        witness = F.normalize(flat[places].nan_to_num_(0, 0, 0), dim=0)
+        state["steadiness"] = state["steadiness"].lerp(witness @ state["witness"], 0.2)
+        state["witness"] = witness
 
     def _move_codes(self, decay: float) -> None:
         state, old, travelled = self.state, codes_of(self.layer, self.weight_set), self.state["travelled"]
@@ -134,8 +152,9 @@ class ConfinedLayer:
         """`unit` is the change in each entry that moves the layer's output by about its own size."""
         slope = self.state["slope"]
         codes, left = improve(self.weight_set, start, slope, self._metric / (rates.push * unit))
-        kept = math.exp(-rates.forgetting * self.state["travelled"])
-        slope.mul_(_MOMENTUM).add_(left, alpha=kept - _MOMENTUM)
+        # A long memory averages noise away. With no noise it only winds up, and keeps codes dithering.
+        forgetting = rates.forgetting + _STEADY_FORGETTING * self.state["steadiness"].clamp_min(0)
+        slope.mul_(_MOMENTUM).addcmul_(left, (-forgetting * self.state["travelled"]).exp_().sub_(_MOMENTUM))
         return codes
 
     def _commit(self, codes: Tensor, flips: Tensor) -> None:

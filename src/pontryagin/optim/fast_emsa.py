@@ -132,6 +132,7 @@ class FastEMSA(AttachedOptimizer):
             self._last_layer = sampling.last
             persistence, derivatives = self._persistence(gradients), self._recorder.follows_derivatives
             self._pace.observe(sampling.energy, sampling.raw_energy, sampling.rows, persistence, derivatives)
+            self._pace.observe_hardest(sampling.energy + sampling.concentration)
             self._refresh(sampling)
         # Ranks may see different rows, and must all take the same step.
         rows = self._recorder.most_rows(self._last_layer) if self._last_layer else None
@@ -199,7 +200,7 @@ class FastEMSA(AttachedOptimizer):
             stack for stack in self._arrangement.stacks if any(layer in sampling.moments for layer in stack.layers)
         ]
         for stack in stacks:
-            stack.absorb(sampling.moments, rate, self._pace.damping, sampling.last)
+            stack.absorb(sampling.moments, rate, self._pace, sampling.last)
         for _ in range(_FACTORISATION_ATTEMPTS):
             if not stacks:
                 return

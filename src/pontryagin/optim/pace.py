@@ -14,6 +14,8 @@ _OVERSHOOTING = (
     1.0  # With momentum 0.9, persistence is 0.3 for alternating gradients, 5 for noise, 100 for steady ones.
 )
 _STEADY = 10.0
+_ONSET = 150
+_HARD_RATE = 0.3
 
 
 @dataclass
@@ -30,16 +32,35 @@ class Pace:
     starting: bool = True
     first_energy: float = -math.inf
     first_raw_energy: float = -math.inf
+    hard_peak: float = -math.inf
+    hard_level: float = 1.0  # The hardest rows' energy over its peak
 
     @property
     def sampling(self) -> bool:
         return self.steps >= self.next_sampling
 
     @property
+    def rows(self) -> int:
+        return median_low(self.row_counts) if self.row_counts else _FULL_BATCH
+
+    @property
     def radius(self) -> float:
         """The trust radius in units of `lr`. A step has this length whatever the gradient's size."""
-        rows = median_low(self.row_counts) if self.row_counts else _FULL_BATCH
-        return self.trust * self.damping**0.25 * math.sqrt(min(1, rows / _FULL_BATCH))
+        return self.trust * self.damping**0.25 * math.sqrt(min(1, self.rows / _FULL_BATCH))
+
+    def memorising(self, inputs: int) -> float:
+        """From 0 to 1: how far the mean energy has fallen while that of the hardest rows has not.
+
+        A few rows then carry the gradient, and a lightly damped step fits them by directions that no other row uses.
+        That takes a while to do harm, and less for a layer with many inputs beside the batch's rows.
+        """
+        return (max(0.0, self.hard_level - self.damping) * min(1, self.steps * inputs / (_ONSET * self.rows))) ** 2
+
+    def observe_hardest(self, energy: float) -> None:
+        """Take in the logarithm of the energy-weighted mean of the rows' energies."""
+        if math.isfinite(energy):
+            self.hard_peak = max(self.hard_peak, energy)
+            self.hard_level += _HARD_RATE * (math.exp(energy - self.hard_peak) - self.hard_level)
 
     def share_of_batch(self, rows: int | None) -> float:
         """What a batch counts for: less than 1 if it is much smaller than usual, as an epoch's last can be."""

@@ -19,6 +19,7 @@ class Sampling(NamedTuple):
     last: AffineLayer
     energy: float
     raw_energy: float
+    concentration: float
     rows: int
 
 
@@ -33,8 +34,11 @@ def local_sampling(recorder: Recorder, layout: Callable[[AffineLayer], Layout]) 
         return None
     moments = {layer: measure(sample, layout(layer)) for layer, sample in recorder.samples.items()}
     sample = recorder.samples[last]
-    raw, change = torch.stack([recorder.energy(last), _rescaling(recorder.witnessed, recorder.witness(last))]).tolist()
-    return Sampling(moments, last, raw + change, raw, sample.count)
+    rescaling = _rescaling(recorder.witnessed, recorder.witness(last))
+    raw, change, concentration = torch.stack(
+        [recorder.energy(last), rescaling, sample.uses[0].concentration()]
+    ).tolist()
+    return Sampling(moments, last, raw + change, raw, concentration, sample.count)
 
 
 def pooled_sampling(
@@ -72,10 +76,16 @@ def pooled_sampling(
     ]
     moments = {layer: Moments(*pooled[1 + 3 * i : 4 + 3 * i]) for i, (layer, _) in enumerate(seen)}
 
-    energy = witness.new_full((1,), -math.inf)
+    own = witness.new_tensor([-math.inf, 0])
     if counts[position]:
-        energy[0] = recorder.energy(agreed) + math.log(counts[position] / total_counts[position])
-    energies = [torch.empty_like(energy) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(energies, energy, group=group)
-    raw, change = torch.stack([torch.cat(energies).logsumexp(0), _rescaling(pooled[0], witness)]).tolist()
-    return Sampling(moments, agreed, raw + change, raw, total_counts[position])
+        share = counts[position] / total_counts[position]
+        own[0], own[1] = (
+            recorder.energy(agreed) + math.log(share),
+            recorder.samples[agreed].uses[0].concentration() * share,
+        )
+    gathered = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(gathered, own, group=group)
+    energies, concentrations = torch.stack(gathered).T
+    figures = [energies.logsumexp(0), _rescaling(pooled[0], witness), concentrations.sum()]
+    raw, change, concentration = torch.stack(figures).tolist()
+    return Sampling(moments, agreed, raw + change, raw, concentration, total_counts[position])

@@ -10,7 +10,7 @@ from pontryagin.control.layers import AffineLayer
 from pontryagin.control.moments import Layout, Moments
 from pontryagin.control.recorder import working_dtype
 from pontryagin.maximisers.closed_form import input_scales, inverse_factor, maximise, unit_diagonal
-from pontryagin.optim.pace import MIN_DAMPING
+from pontryagin.optim.pace import MIN_DAMPING, Pace
 
 _INPUT_SHARE_OF_DAMPING = 0.3
 _LAST_LAYER_SHARE = 0.4
@@ -82,7 +82,7 @@ class Stack:
     def _biases(self) -> list[Tensor]:
         return [layer.bias for layer in self.layers if layer.bias is not None]
 
-    def absorb(self, measured: dict[AffineLayer, Moments], rate: float, damping: float, last: AffineLayer) -> None:
+    def absorb(self, measured: dict[AffineLayer, Moments], rate: float, pace: Pace, last: AffineLayer) -> None:
         """Average new moments in, and set the damping for the next call of `factorise`."""
         kept = self.tensors
         rates, moments = [], []
@@ -95,10 +95,12 @@ class Stack:
         costates = unit_diagonal(costates.view_as(kept["costate_moment"]), self.slots).view_as(costates)
         sound = (inputs.sum(1, keepdim=True) + costates.sum(1, keepdim=True) + sizes).isfinite()
         weights = sizes.new_tensor(rates)[:, None] * sound
-        for name, new, share in (("input", inputs, _INPUT_SHARE_OF_DAMPING), ("costate", costates, 1)):
+        damping, memorising = pace.damping, pace.memorising(self.layout.inputs.width)
+        on_inputs, on_costates = _INPUT_SHARE_OF_DAMPING * damping + 8 * memorising, damping + 2 * memorising
+        for name, new, amount in (("input", inputs, on_inputs), ("costate", costates, on_costates)):
             moment = kept[f"{name}_moment"]
             moment.view_as(new).lerp_(new.nan_to_num_(0, 0, 0), weights)
-            self._damping[name] = moment.new_full(moment.shape[:1], max(MIN_DAMPING, share * damping))
+            self._damping[name] = moment.new_full(moment.shape[:1], max(MIN_DAMPING, amount))
         self._set_reach(sizes.nan_to_num_(0, 0, 0), weights > 0, damping, last)
 
     def _set_reach(self, sizes: Tensor, fresh: Tensor, damping: float, last: AffineLayer) -> None:

@@ -21,7 +21,7 @@ from pontryagin.training.run import Run
 SOURCE = "Li and Hao, An Optimal Control Approach to Deep Learning and Applications to Discrete-Weight Networks, 2018"
 _PUBLISHED = {"binary": (Binary(), 0.978), "ternary": (Ternary(sparsity=0.908), 0.982)}
 _EPOCHS = 10
-_BATCH = 250
+_BATCH = 500
 
 
 def _error_rate(output: Tensor, y: Tensor) -> Tensor:
