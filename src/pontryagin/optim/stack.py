@@ -101,18 +101,18 @@ class Stack:
             moment = kept[f"{name}_moment"]
             moment.view_as(new).lerp_(new.nan_to_num_(0, 0, 0), weights)
             self._damping[name] = moment.new_full(moment.shape[:1], max(MIN_DAMPING, amount))
-        self._set_reach(sizes.nan_to_num_(0, 0, 0), weights > 0, damping, last)
+        self._set_reach(sizes.nan_to_num_(0, 0, 0), weights > 0, pace, last)
 
-    def _set_reach(self, sizes: Tensor, fresh: Tensor, damping: float, last: AffineLayer) -> None:
+    def _set_reach(self, sizes: Tensor, fresh: Tensor, pace: Pace, last: AffineLayer) -> None:
         """A layer with large outputs, as on unscaled data, needs a radius to match. Growth must not feed itself."""
-        first = self.tensors["output_size"].view(len(sizes), -1)
+        first, damping = self.tensors["output_size"].view(len(sizes), -1), pace.damping
         first.copy_(torch.where(fresh & (first == 0), sizes, first))
         units = torch.minimum(sizes, first).clamp_min_(1)
         if last in self.layers:
             # Its outputs have to grow to the targets' size, by no more than the error that is left. All of its
             # movement reaches the prediction, so on a noisy problem it takes shorter steps than the other layers.
-            position = self.layers.index(last)
-            units[position] = (sizes[position] * damping**0.5).clamp_min(1) * min(1, _LAST_LAYER_SHARE / damping**0.25)
+            position, error = self.layers.index(last), max(damping, pace.hard_level) ** 0.5
+            units[position] = (sizes[position] * error).clamp_min(1) * min(1, _LAST_LAYER_SHARE / damping**0.25)
         size_of_unit_move = ((1 + _INPUT_SHARE_OF_DAMPING * damping) * self.layout.outputs.width) ** 0.5
         reach = self.tensors["reach"].view_as(units)
         reach.copy_(torch.where(fresh, units * size_of_unit_move, reach))
