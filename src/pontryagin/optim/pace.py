@@ -14,7 +14,7 @@ _OVERSHOOTING = (
     1.0  # With momentum 0.9, persistence is 0.3 for alternating gradients, 5 for noise, 100 for steady ones.
 )
 _STEADY = 10.0
-_ONSET = 150
+_ONSET = 150  # Steps until memorising counts in full, for a layer with as many inputs as the batch has rows
 _HARD_RATE = 0.3
 
 

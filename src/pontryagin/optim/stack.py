@@ -13,6 +13,7 @@ from pontryagin.maximisers.closed_form import input_scales, inverse_factor, maxi
 from pontryagin.optim.pace import MIN_DAMPING, Pace
 
 _INPUT_SHARE_OF_DAMPING = 0.3
+_MEMORISING_ON_INPUTS, _MEMORISING_ON_COSTATES = 8, 2
 _LAST_LAYER_SHARE = 0.4
 _SMALL = 400  # Inputs plus outputs up to which the spectral norm gains more than it costs
 _NARROW = 8
@@ -96,7 +97,8 @@ class Stack:
         sound = (inputs.sum(1, keepdim=True) + costates.sum(1, keepdim=True) + sizes).isfinite()
         weights = sizes.new_tensor(rates)[:, None] * sound
         damping, memorising = pace.damping, pace.memorising(self.layout.inputs.width)
-        on_inputs, on_costates = _INPUT_SHARE_OF_DAMPING * damping + 8 * memorising, damping + 2 * memorising
+        on_inputs = _INPUT_SHARE_OF_DAMPING * damping + _MEMORISING_ON_INPUTS * memorising
+        on_costates = damping + _MEMORISING_ON_COSTATES * memorising
         for name, new, amount in (("input", inputs, on_inputs), ("costate", costates, on_costates)):
             moment = kept[f"{name}_moment"]
             moment.view_as(new).lerp_(new.nan_to_num_(0, 0, 0), weights)
