@@ -15,13 +15,12 @@ from pontryagin.maximisers.closed_form import input_scales
 from pontryagin.maximisers.sets import WeightSet
 from pontryagin.maximisers.within_set import TURNS, improve
 from pontryagin.models.constraints import codes_of, scale_of, write_codes
-from pontryagin.optim.diagonal import real_gradient
+from pontryagin.optim.diagonal import real_gradient, update_root_mean_square
 
 VECTOR_BOOST = 3.5  # Biases and norms make up for what confined weights cannot do, and need longer steps for it.
 _INTERVAL = 4  # Steps between solves
 _DAMPING = 0.1
 _MOMENTUM = 0.35  # The share of a spent slope that counts again in the next solve
-_SIZE_DECAY = 0.99
 _QUIET_ROW = 0.3  # Of the mean size: quieter rows are not scaled up further
 _LOUDEST = 3.0  # Times a row's usual size: louder gradients are scaled down
 _SCALE_RATE = 0.3
@@ -107,8 +106,7 @@ class ConfinedLayer:
         solving = state["steps"] % _INTERVAL == 0
         state["steps"] += 1
         state["travelled"] += radius
-        rate = (1 - _SIZE_DECAY) / (1 - _SIZE_DECAY ** state["steps"])
-        usual = state["row_sizes"] = torch.hypot(state["row_sizes"] * (1 - rate) ** 0.5, row_sizes * rate**0.5)
+        usual = update_root_mean_square(state["row_sizes"], row_sizes, state["steps"])
         # Behind a BatchNorm, a row that has just emptied has a gradient hundreds of times its usual one.
         divisors = usual.maximum(_QUIET_ROW * usual.mean()).maximum(row_sizes / _LOUDEST)
         if solving:  # The sums are at hand on every step; their ratio to the norm in A's diagonal changes slowly.

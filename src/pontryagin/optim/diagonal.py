@@ -19,6 +19,12 @@ def real_gradient(parameter: Tensor) -> Tensor:
     return torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient
 
 
+def update_root_mean_square(root: Tensor, latest: Tensor, steps: int) -> Tensor:
+    """In place. Keeping the root, by hypot, serves values whose squares would leave float32's range."""
+    rate = (1 - _SQUARE_DECAY) / (1 - _SQUARE_DECAY**steps)
+    return torch.hypot(root.mul_((1 - rate) ** 0.5), latest * rate**0.5, out=root)
+
+
 def diagonal_step(
     parameter: Tensor, gradient: Tensor, state: dict[str, Any], momentum: float, radius: float, decay: float
 ) -> None:
@@ -32,9 +38,7 @@ def diagonal_step(
     state["steps"] += 1
     state["weight"] = momentum * state["weight"] + 1 - momentum
     mean, root = state["mean"].lerp_(gradient, 1 - momentum), state["root_mean_square"]
-    # Keeping the root, by hypot, serves gradients whose squares would leave float32's range.
-    rate = (1 - _SQUARE_DECAY) / (1 - _SQUARE_DECAY ** state["steps"])
-    torch.hypot(root.mul_((1 - rate) ** 0.5), gradient * rate**0.5, out=root)
+    update_root_mean_square(root, gradient, state["steps"])
     if not radius:
         return
     floor = root.mean().mul_(1e-6).add_(torch.finfo(root.dtype).tiny)

@@ -4,7 +4,7 @@ from itertools import pairwise
 from statistics import median
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pontryagin.control.replay import RandomState
 from pontryagin.maximisers.sets import Binary, Ternary, WeightSet
@@ -12,6 +12,7 @@ from pontryagin.models.constraints import constrain
 from pontryagin.models.packed import float_size, packed_bytes
 from pontryagin.report.panels import Panel
 from pontryagin.report.text import median_and_range
+from pontryagin.studies.digits_problem import error_rate
 from pontryagin.studies.image_problem import ImageSplits, image_splits
 from pontryagin.studies.outcome import Finding, Outcome, Settings
 from pontryagin.training.devices import cpu_has_bfloat16
@@ -22,10 +23,6 @@ SOURCE = "Li and Hao, An Optimal Control Approach to Deep Learning and Applicati
 _PUBLISHED = {"binary": (Binary(), 0.978), "ternary": (Ternary(sparsity=0.908), 0.982)}
 _EPOCHS = 10
 _BATCH = 500
-
-
-def _error_rate(output: Tensor, y: Tensor) -> Tensor:
-    return (output.argmax(1) != y).float().mean()
 
 
 def _train(data: ImageSplits, weight_set: WeightSet, settings: Settings, seed: int) -> tuple[nn.Module, Run]:
@@ -42,7 +39,7 @@ def _train(data: ImageSplits, weight_set: WeightSet, settings: Settings, seed: i
             data.train,
             "cross_entropy",
             val=data.val,
-            metric=_error_rate,
+            metric=error_rate,
             steps=steps,
             batch_size=_BATCH,
             val_every=max(1, steps // _EPOCHS),
@@ -63,7 +60,7 @@ def run(settings: Settings) -> Outcome:
         for seed in settings.seed_range:
             with RandomState(torch.device("cpu")).replayed():
                 model, fitted = _train(data, weight_set, settings, seed)
-            test_error = scorer(model, data.test, _error_rate, None)
+            test_error = scorer(model, data.test, error_rate, None)
             assert test_error is not None
             accuracies.append(1 - test_error())
         history, stored = fitted.history, len(packed_bytes(model))
