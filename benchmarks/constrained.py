@@ -20,12 +20,12 @@ from tasks import three_ways
 from torch import nn
 
 import pontryagin as pt
+from pontryagin.comparison.tuning import tune_rate
 from pontryagin.data.images import read_idx_images
+from pontryagin.files import write_json
 from pontryagin.models.packed import packed_bytes
 from pontryagin.report.text import median_and_range
 from pontryagin.training.methods import make_optimizer
-from pontryagin.training.run_folder import write_json
-from pontryagin.training.tuning import tune_rate
 
 FOLDERS = {"mnist": DATA / "mnist", "fashion": FASHION}
 BUDGETS = {"dense": (1100, 200), "conv": (550, 100)}  # Steps and batch size: four epochs, and one

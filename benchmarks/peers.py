@@ -14,7 +14,7 @@ import torch
 from shared import RESULTS
 from tasks import TASKS
 
-from pontryagin.training.run_folder import write_json
+from pontryagin.files import write_json
 
 SEEDS = range(3)
 FIRST_RATES = {"adamw": 0.01, "nesterov": 0.03, "muon": 0.03, "soap": 0.03, "lbfgs": 1.0}

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from pontryagin.training.contest import Contest
+from pontryagin.comparison.contest import Contest
 
 
 def slopes(values, points):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from pontryagin.training.run_folder import write_json
+from pontryagin.files import write_json
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = Path(os.environ.get("PONTRYAGIN_DATA", ROOT.parent / "shared" / "data"))

@@ -12,9 +12,9 @@ from shared import DATA, FASHION
 from torch import nn
 
 import pontryagin as pt
+from pontryagin.comparison.contest import Contest
 from pontryagin.data.images import read_idx_images
 from pontryagin.models.networks import Architecture
-from pontryagin.training.contest import Contest
 
 
 class Task(NamedTuple):

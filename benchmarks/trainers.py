@@ -13,9 +13,9 @@ import transformers
 from shared import DATA, FASHION, ROOT, save
 
 import pontryagin as pt
+from pontryagin.comparison.tuning import tune_rate
 from pontryagin.report.text import median_and_range
 from pontryagin.training.methods import make_optimizer
-from pontryagin.training.tuning import tune_rate
 
 sys.path.insert(0, str(ROOT / "examples"))
 import fine_tune_resnet

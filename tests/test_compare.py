@@ -6,9 +6,9 @@ import torch
 from problems import assert_same, flat, mlp, regression, train
 
 import pontryagin as pt
-from pontryagin.training.contest import Contest, Result
+from pontryagin.comparison.contest import Contest, Result
+from pontryagin.comparison.tuning import tune_rate
 from pontryagin.training.methods import make_optimizer
-from pontryagin.training.tuning import tune_rate
 
 
 @pytest.mark.parametrize("best", [1e-4, 0.01, 2.0])

@@ -1,30 +1,43 @@
 import ast
 import subprocess
 import sys
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pontryagin as pt
 
-FOLDERS = ["control", "maximisers", "models", "optim", "data", "analysis", "report", "training", "studies", "cli"]
+CORE = ["errors", "files", "control", "curvature", "maximisers", "models", "optim"]
+PARTS = [*CORE, "analysis", "report", "training", "comparison", "data", "tabular", "studies", "cli"]
 PACKAGE = Path(pt.__file__).parent
 
 
-def imports(file):
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            yield from [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+def imports(source, package):
+    """The full name of each thing that the source imports, inside functions and by relative paths too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-def test_each_folder_imports_only_those_above_it():
-    assert {path.parent.name for path in PACKAGE.glob("*/*.py")} == set(FOLDERS)
-    for place, folder in enumerate(FOLDERS):
-        for file in (PACKAGE / folder).glob("*.py"):
-            for name in imports(file):
-                package, *inner = name.split(".")
-                if package == "pontryagin":
-                    assert inner[0] in FOLDERS[: place + 1], (file, name)
-                elif place < 4:
-                    assert package in {"torch", "safetensors", *sys.stdlib_module_names}, (file, name)
+def test_every_form_of_import_is_read():
+    source = "import a.b\nfrom pontryagin import cli\ndef f():\n from ..data import table\n'import c'"
+    assert set(imports(source, "pontryagin.optim")) == {"a.b", "pontryagin.cli", "pontryagin.data.table"}
+
+
+def test_each_part_imports_only_those_before_it():
+    for file in PACKAGE.rglob("*.py"):
+        part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        if part.startswith("__"):
+            continue
+        allowed = PARTS[: PARTS.index(part) + 1]
+        for name in imports(file.read_text("utf-8"), ".".join(file.parent.relative_to(PACKAGE.parent).parts)):
+            package, _, inner = name.partition(".")
+            if package == "pontryagin":
+                assert inner.split(".")[0] in allowed, (file, name)
+            elif part in CORE:
+                assert package in {"torch", "safetensors", *sys.stdlib_module_names}, (file, name)
 
 
 def test_importing_loads_no_table_plotting_or_command_line_library():

@@ -51,7 +51,7 @@ def test_the_command_under_torchrun(command, table):
 KILLED_AT_A_SAVE = """
 import itertools, os, signal, sys, torch
 from pontryagin.cli.main import main
-from pontryagin.training import recipe
+from pontryagin.tabular import recipe
 torch.set_num_threads(1)
 recipe.CHECKPOINT_SECONDS, saves, fsync = 0, itertools.count(1), os.fsync
 def dying(descriptor):

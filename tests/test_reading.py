@@ -5,11 +5,11 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from pontryagin.data.errors import InputError
 from pontryagin.data.problem import Reading, load_problem, split_rows
 from pontryagin.data.sources import open_source
 from pontryagin.data.table import Spelling
 from pontryagin.data.targets import infer_task
+from pontryagin.errors import InputError
 
 CLEAN = "size,kind,price\n1.5,a,1200.5\n-0.25,b,80\nNA,a,3\n4,c,0.125\n"
 

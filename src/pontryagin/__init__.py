@@ -19,9 +19,9 @@ from pontryagin.training.run import Run
 
 if TYPE_CHECKING:
     from pontryagin import analysis
+    from pontryagin.comparison.side_by_side import compare
     from pontryagin.report.inspection import inspect
-    from pontryagin.training.comparison import compare
-    from pontryagin.training.run_folder import load_run
+    from pontryagin.tabular.run_folder import load_run
 
 __version__ = version("pontryagin")
 __all__ = [
@@ -54,7 +54,7 @@ __all__ = [
 ]
 
 # These need table, plotting or scientific libraries, which a program that only trains should not wait for.
-_ON_DEMAND = {"compare": "training.comparison", "inspect": "report.inspection", "load_run": "training.run_folder"}
+_ON_DEMAND = {"compare": "comparison.side_by_side", "inspect": "report.inspection", "load_run": "tabular.run_folder"}
 
 
 def __getattr__(name: str) -> Any:

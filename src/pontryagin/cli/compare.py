@@ -8,12 +8,12 @@ from typer import Option, echo
 
 from pontryagin.cli import options
 from pontryagin.cli.fit import describe
-from pontryagin.data.errors import InputError
+from pontryagin.comparison.side_by_side import DEFAULT_METHODS
 from pontryagin.data.problem import load_problem
-from pontryagin.training.comparison import DEFAULT_METHODS
+from pontryagin.errors import InputError
+from pontryagin.files import write_json
+from pontryagin.tabular.recipe import Recipe
 from pontryagin.training.devices import usable_device
-from pontryagin.training.recipe import Recipe
-from pontryagin.training.run_folder import write_json
 
 
 def compare(
@@ -43,7 +43,7 @@ def compare(
     as_json: options.Json = False,
 ) -> None:
     """Run several optimizers on your data, with the same network, batches, schedule and tuning budget."""
-    from pontryagin.training.table_comparison import compare_on
+    from pontryagin.tabular.table_comparison import compare_on
 
     if output is not None and output.is_file():
         raise InputError(f"{output} is a file. Give -o a folder.")

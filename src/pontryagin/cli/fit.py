@@ -8,11 +8,11 @@ from typer import Option, echo
 
 from pontryagin.cli import options
 from pontryagin.data.problem import Problem
+from pontryagin.files import finite_json
 from pontryagin.report.text import aligned, printable
-from pontryagin.training.job import fit_to_folder
-from pontryagin.training.recipe import Recipe
-from pontryagin.training.run_folder import finite_json
-from pontryagin.training.scores import Score
+from pontryagin.tabular.job import fit_to_folder
+from pontryagin.tabular.recipe import Recipe
+from pontryagin.tabular.scores import Score
 
 
 def describe(problem: Problem, to_stderr: bool) -> None:

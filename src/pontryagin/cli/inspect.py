@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option, echo
 
 from pontryagin.cli import options
-from pontryagin.training.run_folder import REPORT, check_output
+from pontryagin.tabular.run_folder import REPORT, check_output
 
 
 def inspect(
@@ -15,7 +15,7 @@ def inspect(
     data: Annotated[Path | None, Option(help="Rows to examine on; by default those that the fit held out.")] = None,
 ) -> None:
     """Examine a trained run, and write an HTML report."""
-    from pontryagin.training.run_report import inspect_run
+    from pontryagin.tabular.run_report import inspect_run
 
     output = output or run / REPORT
     check_output(output, ".html", run, data)

@@ -7,9 +7,9 @@ from typer import Option, echo
 
 from pontryagin.cli import options
 from pontryagin.data.output import to_csv
-from pontryagin.models.atomic import replaced_atomically
+from pontryagin.files import replaced_atomically
+from pontryagin.tabular.run_folder import check_output, load_run
 from pontryagin.training.devices import usable_device
-from pontryagin.training.run_folder import check_output, load_run
 
 
 def predict(

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from pontryagin.data.errors import InputError
+from pontryagin.errors import InputError
 
 Decimal = Literal["point", "comma"]
 DateOrder = Literal["day-first", "month-first"]

@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pontryagin.data.errors import InputError
 from pontryagin.data.features import Feature, category_codes
 from pontryagin.data.images import Images
 from pontryagin.data.sources import Data
 from pontryagin.data.table import Spelling, Table
 from pontryagin.data.targets import Target
+from pontryagin.errors import InputError
 
 IMAGE_TARGET = "label"
 

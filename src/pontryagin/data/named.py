@@ -7,8 +7,8 @@ import urllib.request
 import zlib
 from pathlib import Path
 
-from pontryagin.data.errors import InputError
-from pontryagin.models.atomic import replaced_atomically
+from pontryagin.errors import InputError
+from pontryagin.files import replaced_atomically
 
 FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 # Where the gzipped files are, and the SHA-256 of each once unzipped.

@@ -8,13 +8,13 @@ import numpy as np
 
 from pontryagin.data.cells import folded
 from pontryagin.data.encoding import IMAGE_TARGET, Encoding, label_table
-from pontryagin.data.errors import InputError
 from pontryagin.data.features import Feature, fit_feature
 from pontryagin.data.images import Images
 from pontryagin.data.layout import Expected
 from pontryagin.data.sources import Data, open_source
 from pontryagin.data.table import Spelling, Table
 from pontryagin.data.targets import Target, Task, fit_target, has_value, infer_task
+from pontryagin.errors import InputError
 
 MIN_ROWS = 10
 HELD_OUT_SHARE = 0.15

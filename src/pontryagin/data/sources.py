@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pontryagin.data.errors import InputError
 from pontryagin.data.images import (
     Images,
     Shape,
@@ -21,6 +20,7 @@ from pontryagin.data.images import (
 from pontryagin.data.layout import Expected
 from pontryagin.data.table import Spelling, Table
 from pontryagin.data.table_files import read_table, table_from_frame
+from pontryagin.errors import InputError
 
 Data = Table | Images
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from pontryagin.data import cells
 from pontryagin.data.cells import DateOrder, Decimal, folded
-from pontryagin.data.errors import InputError
+from pontryagin.errors import InputError
 
 Kind = Literal["empty", "number", "date", "text"]
 _FEW_VALUES = 12

@@ -13,9 +13,9 @@ import pyarrow
 import python_calamine
 
 from pontryagin.data.cells import folded, look_like_dates, look_like_numbers
-from pontryagin.data.errors import InputError
 from pontryagin.data.layout import SPACES, Expected, find_header, find_separator, split_lines
 from pontryagin.data.table import Spelling, Table
+from pontryagin.errors import InputError
 
 MAX_COLUMNS = 10_000
 _SAMPLED_LINES = 300

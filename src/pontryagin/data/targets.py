@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 
 from pontryagin.data.cells import folded
-from pontryagin.data.errors import InputError
 from pontryagin.data.features import category_codes, count_categories
 from pontryagin.data.table import Table
+from pontryagin.errors import InputError
 
 Task = Literal["regression", "classification"]
 MAX_CLASSES = 1000

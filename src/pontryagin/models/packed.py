@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pontryagin.control.layers import AffineLayer, find_affine_layers
+from pontryagin.files import replaced_atomically
 from pontryagin.maximisers.sets import Binary, Box, Sparse, Ternary, WeightSet
 from pontryagin.models import bits
-from pontryagin.models.atomic import replaced_atomically
 from pontryagin.models.constraints import (
     Model,
     attach,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 
-from pontryagin.models.atomic import replaced_atomically
+from pontryagin.files import replaced_atomically
 from pontryagin.report.panels import Panel, draw
 
 _STYLE = """

@@ -2,7 +2,7 @@
 
 import importlib
 
-from pontryagin.data.errors import InputError
+from pontryagin.errors import InputError
 from pontryagin.studies.outcome import Outcome, Settings
 
 STUDIES = {

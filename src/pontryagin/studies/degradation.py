@@ -2,11 +2,11 @@
 
 from functools import partial
 
+from pontryagin.comparison.contest import Contest
 from pontryagin.report.panels import Panel
 from pontryagin.studies.digits_problem import deep_network, digits, error_rate
 from pontryagin.studies.outcome import Finding, Outcome, Settings
 from pontryagin.studies.race import enter
-from pontryagin.training.contest import Contest
 
 
 def run(settings: Settings) -> Outcome:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pontryagin.data.errors import InputError
 from pontryagin.data.named import fetch
 from pontryagin.data.problem import Reading, Split, load_problem
+from pontryagin.errors import InputError
 from pontryagin.studies.outcome import Settings
 
 

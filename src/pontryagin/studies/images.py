@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
+from pontryagin.comparison.contest import Contest
 from pontryagin.models.residual import resnet_conv
 from pontryagin.studies.image_problem import image_splits
 from pontryagin.studies.outcome import Finding, Outcome, Settings
 from pontryagin.studies.race import PAPER, best_baseline, race, race_panels
-from pontryagin.training.contest import Contest
 
 
 def run(name: str, settings: Settings) -> Outcome:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from pontryagin.comparison.contest import Contest
 from pontryagin.models.residual import resnet_mlp
 from pontryagin.optim.gradient_msa import GradientMSA
 from pontryagin.studies.outcome import Finding, Outcome, Settings
 from pontryagin.studies.race import enter, race_panels
 from pontryagin.studies.sine_problem import sine_data
-from pontryagin.training.contest import Contest
 from pontryagin.training.methods import Method
 
 

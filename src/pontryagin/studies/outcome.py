@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pontryagin.files import write_json
 from pontryagin.report.panels import Panel, draw
-from pontryagin.training.run_folder import write_json
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
+from pontryagin.comparison.contest import Contest, Result
 from pontryagin.report.panels import Panel
 from pontryagin.report.text import median_and_range
 from pontryagin.studies.outcome import Settings
-from pontryagin.training.contest import Contest, Result
 
 PAPER = "Li, Chen, Tai and E, Maximum Principle Based Algorithms for Deep Learning, JMLR 2018"
 BASELINES = ("sgd", "adagrad", "adam")

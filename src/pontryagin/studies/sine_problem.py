@@ -6,10 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from pontryagin.comparison.contest import Contest
 from pontryagin.models.initialise import initialise
 from pontryagin.models.residual import Residual
 from pontryagin.optim.msa import EMSA
-from pontryagin.training.contest import Contest
 from pontryagin.training.methods import Method
 
 UNITS = 5

@@ -1,1 +1,1 @@
-"""The training loop, the default recipes and run folders."""
+"""`fit`: the loop, its schedules and its checkpoints."""

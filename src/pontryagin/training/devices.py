@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from pontryagin.data.errors import InputError
+from pontryagin.errors import InputError
 
 
 def usable_device(name: str) -> torch.device:

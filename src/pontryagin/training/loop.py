@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from pontryagin.control.replay import RandomState, device_of
 from pontryagin.control.tensors import Batch
-from pontryagin.data.errors import InputError
+from pontryagin.errors import InputError
 from pontryagin.training.batches import Batches, TensorBatches
 from pontryagin.training.run import Run
 from pontryagin.training.schedule import Budget, Rates

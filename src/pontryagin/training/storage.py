@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from pontryagin.data.errors import InputError
-from pontryagin.models.atomic import replaced_atomically
+from pontryagin.errors import InputError
+from pontryagin.files import replaced_atomically
 
 CHECKPOINT_VERSION = 1
 

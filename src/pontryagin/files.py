@@ -1,10 +1,12 @@
 """Writing a file so that a crash leaves either the old one or the whole new one."""
 
+import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 
 @contextmanager
@@ -24,3 +26,17 @@ def replaced_atomically(path: Path) -> Iterator[BinaryIO]:
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def finite_json(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, dict):
+        return {key: finite_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(finite_json, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(value: Any, path: Path, indent: int | None = 1) -> None:
+    with replaced_atomically(path) as file:
+        file.write(json.dumps(finite_json(value), indent=indent).encode() + b"\n")

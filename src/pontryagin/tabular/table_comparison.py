@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
+from pontryagin.comparison.side_by_side import Comparison, Entry, compare
+from pontryagin.comparison.tuning import tune_rate
 from pontryagin.data.problem import Problem, Split
-from pontryagin.training.comparison import Comparison, Entry, compare
-from pontryagin.training.recipe import Recipe, budget_for, candidates_for, new_network, validation_split
-from pontryagin.training.scores import target_loss
-from pontryagin.training.tuning import tune_rate
+from pontryagin.tabular.recipe import Recipe, budget_for, candidates_for, new_network, validation_split
+from pontryagin.tabular.scores import target_loss
 
 
 def compare_on(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from pontryagin.comparison.tuning import Tuning, tune_rate
 from pontryagin.control.losses import Loss, resolve_loss
 from pontryagin.control.replay import RandomState
 from pontryagin.training.batches import as_batches
@@ -16,7 +17,6 @@ from pontryagin.training.fit import fit, scorer
 from pontryagin.training.methods import METHODS, Method
 from pontryagin.training.run import Run
 from pontryagin.training.schedule import Schedule
-from pontryagin.training.tuning import Tuning, tune_rate
 
 
 class Result(NamedTuple):

@@ -4,8 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
-from pontryagin.data.errors import InputError
-from pontryagin.training.run_folder import REPORT, RUN_FILES, is_run, write_json
+from pontryagin.errors import InputError
+from pontryagin.files import write_json
+from pontryagin.tabular.run_folder import REPORT, RUN_FILES, is_run
 
 
 class Workspace:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import warnings
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -11,15 +10,15 @@ from typing import Any
 import pandas as pd
 
 from pontryagin.data.encoding import Encoding
-from pontryagin.data.errors import InputError
 from pontryagin.data.images import Images
 from pontryagin.data.problem import open_like
 from pontryagin.data.table import Spelling
-from pontryagin.models.atomic import replaced_atomically
+from pontryagin.errors import InputError
+from pontryagin.files import write_json
 from pontryagin.models.networks import Architecture, Ensemble
 from pontryagin.models.packed import load_packed, save_packed
+from pontryagin.tabular.scores import outputs_of
 from pontryagin.training.run import History, Run
-from pontryagin.training.scores import outputs_of
 
 FORMAT = "pontryagin-run"
 RUN_VERSION = 1
@@ -57,20 +56,6 @@ class SavedRun:
         if isinstance(opened, Images) and opened.files:
             predictions.insert(0, "file", opened.files)
         return predictions.set_axis(data.index) if isinstance(data, pd.DataFrame) else predictions
-
-
-def finite_json(value: Any) -> Any:
-    """JSON has no NaN or infinity; they become null."""
-    if isinstance(value, dict):
-        return {key: finite_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(finite_json, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def write_json(value: Any, path: Path, indent: int | None = 1) -> None:
-    with replaced_atomically(path) as file:
-        file.write(json.dumps(finite_json(value), indent=indent).encode() + b"\n")
 
 
 def _checksum(path: Path) -> str:

@@ -12,13 +12,13 @@ import numpy as np
 
 from pontryagin.data.problem import Problem, Reading, load_problem
 from pontryagin.models.packed import float_size, packed_bytes
+from pontryagin.tabular.recipe import Recipe, train
+from pontryagin.tabular.run_folder import SavedRun, is_run, load_run, write_run
+from pontryagin.tabular.scores import held_out_scores, outputs_of
+from pontryagin.tabular.workspace import Workspace
 from pontryagin.training.devices import usable_device
 from pontryagin.training.methods import method_name
-from pontryagin.training.recipe import Recipe, train
-from pontryagin.training.run_folder import SavedRun, is_run, load_run, write_run
-from pontryagin.training.scores import held_out_scores, outputs_of
 from pontryagin.training.team import Team
-from pontryagin.training.workspace import Workspace
 
 
 def data_fingerprint(problem: Problem) -> str:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from pontryagin.comparison.contest import Contest
 from pontryagin.control.losses import Loss
+from pontryagin.files import finite_json
 from pontryagin.report.panels import Panel, draw
 from pontryagin.report.text import aligned, median_and_range
-from pontryagin.training.contest import Contest
 from pontryagin.training.methods import method_name
 from pontryagin.training.progress import progress_bar
-from pontryagin.training.run_folder import finite_json
 from pontryagin.training.schedule import Schedule
 
 if TYPE_CHECKING:

@@ -9,16 +9,16 @@ from torch import nn
 
 from pontryagin.control.layers import find_affine_layers
 from pontryagin.control.replay import RandomState
-from pontryagin.data.errors import InputError
 from pontryagin.data.problem import Problem, Split, split_rows
+from pontryagin.errors import InputError
 from pontryagin.maximisers.sets import Binary, Sparse, Ternary, WeightSet
 from pontryagin.models.constraints import constrain
 from pontryagin.models.networks import Architecture, Ensemble, Standardise
+from pontryagin.tabular.scores import outputs_of, target_loss
 from pontryagin.training.batches import default_batch_size
 from pontryagin.training.fit import fit
 from pontryagin.training.methods import METHODS, make_optimizer
 from pontryagin.training.run import Run
-from pontryagin.training.scores import outputs_of, target_loss
 
 CHECKPOINT_SECONDS = 2
 _LEAST_STEPS = 400

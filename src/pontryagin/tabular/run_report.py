@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from pontryagin.analysis.examination import examine
-from pontryagin.data.errors import InputError
 from pontryagin.data.problem import Reading, Split, labelled, load_problem, open_like
+from pontryagin.errors import InputError
 from pontryagin.report.errors import class_errors, regression_errors
 from pontryagin.report.inspection import assemble
 from pontryagin.report.page import Report, Section
-from pontryagin.training.job import data_fingerprint
-from pontryagin.training.run_folder import SavedRun, load_run
-from pontryagin.training.scores import outputs_of, target_loss
+from pontryagin.tabular.job import data_fingerprint
+from pontryagin.tabular.run_folder import SavedRun, load_run
+from pontryagin.tabular.scores import outputs_of, target_loss
 
 _LEAST_ROWS = 5
 
