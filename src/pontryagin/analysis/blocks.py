@@ -1,7 +1,7 @@
 """A model's blocks: modules that keep their input's shape, and so can be removed or swapped."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from pontryagin.control.replay import evaluating
 from pontryagin.control.stages import Stages, find_stages
+from pontryagin.control.tape import Call, Tape
+from pontryagin.control.tensors import in_float64
 from pontryagin.models.residual import Residual
 
 
@@ -22,10 +24,6 @@ class Block:
 
     def passed_by(self, state: Tensor, *_: Any, **__: Any) -> Any:
         return state if self.further_outputs is None else (state, *self.further_outputs)
-
-
-def state_in(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple) and output else output
 
 
 @contextmanager
@@ -62,15 +60,12 @@ def find_blocks(model: nn.Module, x: Tensor, blocks: Stages = None) -> list[Bloc
     kept: dict[nn.Module, Block] = {}
     sums: dict[nn.Module, float] = {}
 
-    def note(module: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
-        state = state_in(output)
-        if arguments and isinstance(state, Tensor) and getattr(arguments[0], "shape", None) == state.shape:
-            kept[module] = Block(names[module], module, state.shape, output[1:] if state is not output else None)
-            sums[module] = float(state.double().sum())
+    def note(call: Call) -> None:
+        if call.state is not None and call.output is not None and call.state.shape == call.output.shape:
+            kept[call.module] = Block(names[call.module], call.module, call.output.shape, call.further_outputs)
+            sums[call.module] = float(in_float64(call.output).sum())
 
-    with ExitStack() as hooks, evaluating(model), torch.no_grad():
-        for module in set(wanted):
-            hooks.enter_context(module.register_forward_hook(note))
+    with Tape(wanted, note), evaluating(model), torch.no_grad():
         model(x.clone())
     if blocks is not None:
         if unfit := [names[module] for module in wanted if module not in kept]:

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pontryagin.analysis.blocks import Block, rewired, some_blocks, state_in
+from pontryagin.analysis.blocks import Block, rewired, some_blocks
+from pontryagin.control.kernels import differentiable_kernels
 from pontryagin.control.losses import Loss, resolve_loss
 from pontryagin.control.replay import evaluating
 from pontryagin.control.stages import Stages
-from pontryagin.control.tensors import takes_arrays
+from pontryagin.control.tape import state_in
+from pontryagin.control.tensors import in_float64, takes_arrays
 
 
 @dataclass
@@ -61,13 +63,14 @@ def path_gradients(
 
         return forward
 
-    with evaluating(model), rewired({block: gated(block) for block in found}), torch.enable_grad():
+    gates = {block: gated(block) for block in found}
+    with evaluating(model), rewired(gates), differentiable_kernels(model), torch.enable_grad():
         value = resolve_loss(loss)(model(x.clone()), y)
 
     def norm(path: Any) -> float:
         branches.clear()
         branches.update(path)
-        return float(torch.autograd.grad(value, entry[0], retain_graph=True)[0].double().norm())
+        return float(in_float64(torch.autograd.grad(value, entry[0], retain_graph=True)[0]).norm())
 
     counts = [math.comb(len(found), length) for length in range(len(found) + 1)]
     paths = [

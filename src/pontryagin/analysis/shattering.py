@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 from pontryagin.analysis.blocks import find_blocks, removed
 from pontryagin.analysis.surgery import spread_counts
+from pontryagin.control.kernels import differentiable_kernels
 from pontryagin.control.replay import evaluating
 from pontryagin.control.stages import Stages
+from pontryagin.control.tensors import in_float64, placer
 
 
 @dataclass
@@ -42,13 +44,14 @@ def gradient_correlation(
         raise ValueError(
             "start and end must be two floating-point samples of one shape, with at least 4 points between."
         )
+    (start, end), _ = placer(model)(((start, end), None))
     places = torch.linspace(0, 1, points, dtype=start.dtype, device=start.device).requires_grad_()
-    with evaluating(model), torch.enable_grad():
+    with evaluating(model), differentiable_kernels(model), torch.enable_grad():
         line = start.detach() + places.view(-1, *[1] * start.ndim) * (end - start).detach()
         found, slopes = find_blocks(model, line.detach(), blocks), {}
         for depth in spread_counts(len(found)) if found else [0]:
             with removed(found[depth:]):
                 output = model(line.clone())
             first = getattr(output, "logits", output).reshape(points, -1)[:, 0]
-            slopes[depth] = torch.autograd.grad(first.sum(), places, retain_graph=True)[0].double()
+            slopes[depth] = in_float64(torch.autograd.grad(first.sum(), places, retain_graph=True)[0])
     return GradientCorrelation(slopes, {depth: _autocorrelation(slope) for depth, slope in slopes.items()})

@@ -18,10 +18,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from pontryagin.control.sweep import Call
+from pontryagin.control.kernels import differentiable_kernels
+from pontryagin.control.sweep import SweptCall
 
 Regularizer = Callable[[dict[str, Tensor]], Tensor]
 _NARROW = 12
@@ -42,7 +42,7 @@ class SweptStage:
     module: nn.Module
     parameters: dict[str, Tensor]  # Those to train, each with a `.grad`
     decays: list[float]  # λ of each
-    calls: list[Call]
+    calls: list[SweptCall]
 
     def structure(self) -> Hashable:
         """Stages with equal structures compute the same function of their parameters, buffers and input."""
@@ -160,8 +160,8 @@ class Hamiltonians:
         outputs = []
         for state, call in zip(states, first.calls, strict=True):
             tensors = named | {name: tensor.clone() for name, tensor in self._fixed.items()}
-            # The costate error needs second derivatives, which only attention's math kernel has.
-            with sdpa_kernel(SDPBackend.MATH), call.random.replayed() if call.random else nullcontext():
+            # The costate error needs second derivatives.
+            with differentiable_kernels(first.module), call.random.replayed() if call.random else nullcontext():
                 if len(self.stages) > 1:
                     with _NarrowProducts() if self._narrow else nullcontext():
                         outputs.append(vmap(run)(tensors, state))

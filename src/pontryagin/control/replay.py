@@ -21,6 +21,11 @@ class RandomState:
         if self.device.type != "cpu":
             torch.get_device_module(self.device).set_rng_state(self.states[1], self.device)
 
+    def adopt(self, states: list[Tensor]) -> None:
+        """Take up those of a saved snapshot's states that fit, which after a change of device is the CPU's alone."""
+        for number, (own, saved) in enumerate(zip(self.states, states, strict=False)):
+            self.states[number] = saved if saved.shape == own.shape else own
+
     def is_current(self) -> bool:
         return all(map(torch.equal, self.states, RandomState(self.device).states))
 

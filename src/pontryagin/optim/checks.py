@@ -42,12 +42,22 @@ def check_not_negative(**settings: float) -> None:
             raise ValueError(f"{name} must be a finite number of at least 0, not {value}.")
 
 
-def check_skips(in_a_row: int) -> None:
-    if in_a_row >= MAX_SKIPS_IN_A_ROW:
-        raise FloatingPointError(
-            f"{in_a_row} steps in a row were skipped because the gradient was NaN or infinite, or the batch empty. "
-            "Check the data and the loss for missing values."
+def check_skips(in_a_row: int, parameters: Iterable[Tensor]) -> None:
+    """Ends a long run of skipped steps. The data is suspected only if the weights are sound."""
+    if in_a_row < MAX_SKIPS_IN_A_ROW:
+        return
+    sizes = [float(parameter.detach().abs().max()) for parameter in parameters if parameter.numel()]
+    remedy = "Go back to earlier weights, and lower lr."
+    if not all(size < float("inf") for size in sizes):
+        cause = f"the weights are NaN or infinite: training has diverged. {remedy}"
+    elif max(sizes, default=0) > 1e9:  # Past this, a product of four overflows float32.
+        cause = f"the gradient overflows, with weights as large as {max(sizes):.0e}: training has diverged. {remedy}"
+    else:
+        cause = (
+            "the gradient was NaN or infinite, or the batch empty, though the weights are finite. Look for missing "
+            "values in the data, and for a log, root, exponential or division in the model or the loss."
         )
+    raise FloatingPointError(f"{in_a_row} steps in a row were skipped because {cause}")
 
 
 def spared_from_decay(model: nn.Module) -> set[Tensor]:

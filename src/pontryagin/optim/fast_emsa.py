@@ -123,7 +123,7 @@ class FastEMSA(AttachedOptimizer):
         if not self._usable(sizes):
             self.skipped_steps += 1
             self._skips_in_a_row += 1
-            check_skips(self._skips_in_a_row)
+            check_skips(self._skips_in_a_row, (p for group in self.param_groups for p in group["params"]))
             return
         self._skips_in_a_row = 0
         if self._pace.sampling and (sampling := self._sample()):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from pontryagin.optim.checks import check_model, check_not_constrained, spared_from_decay
+from pontryagin.optim.group_options import check_group
 
 
 class GradientMSA(torch.optim.SGD):
@@ -36,6 +37,7 @@ class GradientMSA(torch.optim.SGD):
         return {**super().__getstate__(), "_spared": self._spared}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        check_group(param_group, self)
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         spared = [parameter in self._spared for parameter in group["params"]]

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from pontryagin.control.hamiltonian import Hamiltonians, Regularizer, SweptStage
 from pontryagin.control.replay import RandomState, device_of, undisturbed
 from pontryagin.control.stages import Stages, find_stages, names_of
 from pontryagin.control.sweep import Sweep
+from pontryagin.control.tensors import widest_float
 from pontryagin.maximisers.lbfgs import maximise_lbfgs
 from pontryagin.optim.attached import AttachedOptimizer
 from pontryagin.optim.checks import (
@@ -22,6 +24,7 @@ from pontryagin.optim.checks import (
     check_skips,
     spared_from_decay,
 )
+from pontryagin.optim.group_options import check_group
 from pontryagin.optim.ranks import process_group
 from pontryagin.optim.saved import progress_of, with_progress
 from pontryagin.optim.stagewise import Proposal, StageSolver
@@ -111,27 +114,42 @@ class EMSA(AttachedOptimizer):
         self._latest: dict[str, float] = {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        check_group(param_group, self)
         super().add_param_group(param_group)
-        owned = [parameter for stage in self._stages for parameter in stage.parameters()]
+        group = self.param_groups.pop()  # A group that is refused must not stay.
+        owners = Counter(parameter for stage in self._stages for parameter in stage.parameters())
         names: dict[Tensor, str] = {parameter: name for name, parameter in self._model.named_parameters()}
-        for parameter in self.param_groups[-1]["params"]:
-            owners = sum(parameter is other for other in owned)
-            if parameter.requires_grad and (owners != 1 or parameter.dtype not in (torch.float32, torch.float64)):
+        for parameter in (p for p in group["params"] if p.requires_grad):
+            if parameter not in names:
+                raise ValueError(
+                    f"{self._method} cannot train a parameter outside the model, which is in no stage's Hamiltonian. "
+                    "Make it a parameter of a stage, give it to a second optimizer, or use FastEMSA."
+                )
+            if owners[parameter] != 1 or parameter.dtype not in (torch.float32, torch.float64):
                 fault = (
-                    f"belongs to {owners} stages, not one"
-                    if owners != 1
+                    f"belongs to {owners[parameter]} stages, not one"
+                    if owners[parameter] != 1
                     else f"is {parameter.dtype}, not float32 or 64"
                 )
                 raise ValueError(
-                    f"{self._method} cannot train {names.get(parameter, 'a parameter')}: it {fault}. "
+                    f"{self._method} cannot train {names[parameter]}: it {fault}. "
                     "Change stages= or params=, or use FastEMSA."
                 )
+        self.param_groups.append(group)
 
     @property
     def diagnostics(self) -> dict[str, float]:
         return {**self._latest, "rejected_steps": self.rejected_steps, "skipped_steps": self.skipped_steps}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        try:
+            return self._sweep_and_step(closure)
+        finally:
+            self._sweep.tape.abandon_running()
+
+    def _sweep_and_step(self, closure: Callable[[], Any] | None) -> Any:
+        for group in self.param_groups:
+            check_group(group, self)
         if self.adaptive and closure is None:
             raise ValueError(
                 "rho='auto' checks each step against the loss, so call step(closure) with a function that zeroes the "
@@ -171,7 +189,7 @@ class EMSA(AttachedOptimizer):
         swept = []
         for stage, name in self._stages.items():
             trained: dict[str, Tensor] = {
-                k: p for k, p in stage.named_parameters() if p in groups and p.grad is not None
+                k: p for k, p in stage.named_parameters() if p in groups and p.grad is not None and p.numel()
             }
             if stage in self._sweep.calls and trained:
                 decays = [0.0 if p in self._spared else groups[p]["weight_decay"] for p in trained.values()]
@@ -186,7 +204,9 @@ class EMSA(AttachedOptimizer):
     def _step(self, loss: Any, loss_again: Callable[[], float]) -> None:
         if not (stages := self._swept_stages()):
             return
-        terminal = next(iter(self._sweep.calls.values()))
+        # A stage with no outputs has costates of no size.
+        swept = (calls for calls in self._sweep.calls.values() if any(call.gradient.numel() for call in calls))
+        terminal = next(swept, stages[0].calls)
         gradients = torch.cat([call.gradient.flatten() for call in terminal]).cpu().double()
         rescaling = self._sweep.rescaling()
         size = float(gradients.square().mean().sqrt()) * sum(len(call.state) for call in terminal) * rescaling
@@ -195,7 +215,7 @@ class EMSA(AttachedOptimizer):
         if not self._agreed(size + 0 * float(total), group):
             self.skipped_steps += 1
             self._skips_in_a_row += 1
-            check_skips(self._skips_in_a_row)
+            check_skips(self._skips_in_a_row, self._model.parameters())
             return
         self._skips_in_a_row = 0
         shares = {parameter: float(g["lr"]) for g in self.param_groups for parameter in g["params"]}
@@ -239,7 +259,8 @@ class EMSA(AttachedOptimizer):
         """The first rank's value, since rounding that differs between ranks must not part their ways."""
         if group is None:
             return value
-        shared = torch.tensor(value, dtype=torch.float64, device=device_of(self._model))
+        device = device_of(self._model)
+        shared = torch.tensor(value, dtype=widest_float(device), device=device)
         dist.broadcast(shared, group=group, group_src=0)
         return float(shared)
 
@@ -286,13 +307,24 @@ class EMSA(AttachedOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         counters = [self.steps, self.rejected_steps, self.skipped_steps, self._skips_in_a_row]
-        return with_progress(super().state_dict(), self._method, {"rho": self.rho, "counters": counters})
+        progress = {"rho": self.rho, "counters": counters}
+        # As the first hook, so that the user's hooks see all of the state.
+        with self.register_state_dict_post_hook(lambda _, saved: with_progress(saved, self._method, progress), True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        progress = progress_of(state_dict, self._method)
-        super().load_state_dict(state_dict)
-        self.steps, self.rejected_steps, self.skipped_steps, self._skips_in_a_row = progress["counters"]
-        self.rho = progress["rho"]
+        progress: dict[str, Any] = {}
+
+        def restore(_: Any) -> None:
+            self.steps, self.rejected_steps, self.skipped_steps, self._skips_in_a_row = progress["counters"]
+            self.rho = progress["rho"]
+
+        # Read after the user's hooks have changed the state, and restored before they look at the result.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, saved: progress.update(progress_of(saved, self._method))),
+            self.register_load_state_dict_post_hook(restore, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
 
 class MSA(EMSA):

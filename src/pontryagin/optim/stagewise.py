@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pontryagin.control.hamiltonian import Hamiltonians, SweptStage
+from pontryagin.control.tensors import widest_float
 from pontryagin.optim.ranks import share_out
 
 
@@ -96,7 +97,7 @@ class StageSolver:
             # Every value has one owner, and the others add zeros, so the sum is exact.
             parameters = [p for stage in stages for p in stage.parameters.values()]
             flat = torch.cat([(values[p] if p in values else torch.zeros_like(p)).flatten() for p in parameters])
-            figures = torch.cat([sums, sums.new_tensor(list(seconds.values()))]).to(device)
+            figures = torch.cat([sums, sums.new_tensor(list(seconds.values()))]).to(device, widest_float(device))
             dist.all_reduce(flat, group=group)
             dist.all_reduce(figures, group=group)
             parts = flat.split([p.numel() for p in parameters])

@@ -3,10 +3,13 @@
 import atexit
 import gc
 import os
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+from pontryagin.control.tensors import widest_float
 
 
 def _leave() -> None:
@@ -40,7 +43,7 @@ class Team:
         """The leader's value. No process passes this call before all have reached it."""
         if self.size == 1:
             return value
-        shared = torch.tensor(value if self.leads else 0, dtype=torch.float64, device=self._device)
+        shared = torch.tensor(value if self.leads else 0, dtype=widest_float(self._device), device=self._device)
         dist.all_reduce(shared)
         return float(shared)
 
@@ -51,6 +54,6 @@ class Team:
         dist.all_gather(parts, tensor.to(self._device))
         return [part.to(tensor.device) for part in parts]
 
-    def copy_leader(self, model: nn.Module) -> None:
-        for tensor in (*model.parameters(), *model.buffers()) if self.size > 1 else ():
+    def copy_leader(self, model: nn.Module, others: Iterable[Tensor] = ()) -> None:
+        for tensor in (*model.parameters(), *model.buffers(), *others) if self.size > 1 else ():
             dist.broadcast(tensor.data, 0)
