@@ -2,9 +2,11 @@
 
 import json
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pontryagin.control.layers import AffineLayer, find_affine_layers
+from pontryagin.control.tensors import storable
 from pontryagin.files import replaced_atomically
 from pontryagin.maximisers.sets import Binary, Box, Sparse, Ternary, WeightSet
 from pontryagin.models import bits
@@ -45,7 +48,7 @@ def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _stored(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {k: v.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for k, v in tensors.items()}
+    return {name: storable(tensor) for name, tensor in tensors.items()}
 
 
 def _checksum(tensors: dict[str, Tensor], packed: dict[str, Any]) -> str:
@@ -88,22 +91,51 @@ def save_packed(model: nn.Module, path: str | Path) -> None:
         file.write(content)
 
 
-def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+class _Packed(NamedTuple):
+    """A constrained weight as the file has it."""
+
+    shape: tuple[int, ...]
+    weight_set: WeightSet | None  # None for a user's own
+    parts: bits.Parts
+
+
+@contextmanager
+def _damage_reported(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, RuntimeError, json.JSONDecodeError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged: its header does not describe its contents.") from error
+
+
+def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, _Packed]]:
+    """The free tensors and the packed ones, by name."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # Copied, since a tensor that maps the file would keep Windows from replacing it.
+            metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut off, or is not a file of packed weights ({error}).") from None
     if FORMAT not in metadata:
         return tensors, {}
-    header = json.loads(metadata[FORMAT])
-    if header["version"] > PACKED_VERSION:
-        raise ValueError(f"{path} has packed format {header['version']}. Upgrade pontryagin to load it.")
-    if header["crc32"] != _checksum(tensors, header["packed"]):
-        raise ValueError(f"{path} is damaged: it does not match its checksum.")
-    return tensors, header["packed"]
+    with _damage_reported(path):
+        header = json.loads(metadata[FORMAT])
+        if header["version"] > PACKED_VERSION:
+            raise ValueError(f"{path} has packed format {header['version']}. Upgrade pontryagin to load it.")
+        if header["crc32"] != _checksum(tensors, header["packed"]):
+            raise ValueError(f"{path} is damaged: it does not match its checksum.")
+        packed = {name: _described(entry) for name, entry in header["packed"].items()}
+    for key in list(tensors):
+        name, _, part = key.rpartition(":")
+        if name in packed:
+            packed[name].parts[part] = tensors.pop(key)
+    return tensors, packed
+
+
+def _described(entry: dict[str, Any]) -> _Packed:
+    kind, *arguments = entry["set"] or [None]
+    return _Packed(tuple(entry["shape"]), kind and _KNOWN_SETS[kind](*map(float, arguments)), {})
 
 
 def _check_same_model(path: Path, stored: dict[str, tuple[int, ...]], own: dict[str, Tensor]) -> None:
@@ -121,6 +153,16 @@ def _unpacked(layer: AffineLayer, parts: bits.Parts) -> tuple[Tensor, Tensor | N
     return weights if scale is None else weights * scale, scale
 
 
+def _checked_scale(
+    path: Path, name: str, weight_set: WeightSet, weights: Tensor, scale: Tensor | None
+) -> Tensor | None:
+    """The scale that the set needs, once the weights are known to lie in it."""
+    scale = scale if weight_set.scaled else None
+    if (weight_set.scaled and scale is None) or codes_in(weight_set, weights, scale) is None:
+        raise ValueError(f"{path} is from another model: its {name} is not in this one's {weight_set}.")
+    return scale
+
+
 @torch.no_grad()
 def load_packed(model: Model, path: str | Path) -> Model:
     """Load a packed or a plain safetensors file, and return the model. After an error the model is as it was.
@@ -129,34 +171,22 @@ def load_packed(model: Model, path: str | Path) -> Model:
     """
     path, own = Path(path), _named_tensors(model)
     layers: dict[Tensor, AffineLayer] = {layer.weight: layer for layer in find_affine_layers(model)}
+    tensors, packed = _read(path)
+    _check_same_model(path, {name: tuple(stored.shape) for name, stored in (tensors | packed).items()}, own)
     sets: list[tuple[AffineLayer, WeightSet, Tensor | None]] = []
-    try:
-        tensors, packed = _read(path)
-        parts: dict[str, bits.Parts] = {name: {} for name in packed}
-        for key in [key for key in tensors if key.rpartition(":")[0] in parts]:
-            name, _, part = key.rpartition(":")
-            parts[name][part] = tensors.pop(key)
-        shapes = {name: tensor.shape for name, tensor in tensors.items()} | {n: p["shape"] for n, p in packed.items()}
-        _check_same_model(path, {name: tuple(shape) for name, shape in shapes.items()}, own)
-        for name, tensor in own.items():
-            layer, scale = layers.get(tensor), None
-            if layer is None:
-                if name in packed:
-                    raise ValueError(f"{path} is from another model: {name} is not a layer's weight in this one.")
-                continue
-            weight_set = set_of(layer)
+    for name, tensor in own.items():
+        if (layer := layers.get(tensor)) is None:
             if name in packed:
-                weights, scale = _unpacked(layer, parts[name])
-                tensors[name] = layer.as_weight(weights)
-                if not weight_set and (described := packed[name]["set"]):
-                    weight_set = _KNOWN_SETS[described[0]](*map(float, described[1:]))
-            if weight_set:
-                scale, weights = scale if weight_set.scaled else None, layer.as_matrices(tensors[name])
-                if (weight_set.scaled and scale is None) or codes_in(weight_set, weights, scale) is None:
-                    raise ValueError(f"{path} is from another model: its {name} is not in this one's {weight_set}.")
-                sets.append((layer, weight_set, scale))
-    except (KeyError, IndexError, TypeError, RuntimeError, json.JSONDecodeError, zlib.error) as error:
-        raise ValueError(f"{path} is damaged: its header does not describe its contents.") from error
+                raise ValueError(f"{path} is from another model: {name} is not a layer's weight in this one.")
+            continue
+        weight_set, scale = set_of(layer), None
+        if name in packed:
+            with _damage_reported(path):
+                weights, scale = _unpacked(layer, packed[name].parts)
+            tensors[name], weight_set = layer.as_weight(weights), weight_set or packed[name].weight_set
+        if weight_set:
+            scale = _checked_scale(path, name, weight_set, layer.as_matrices(tensors[name]), scale)
+            sets.append((layer, weight_set, scale))
     for name, tensor in own.items():
         tensor.copy_(tensors[name])
     for layer, weight_set, scale in sets:

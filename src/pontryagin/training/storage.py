@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from pontryagin.control.tensors import storable
 from pontryagin.errors import InputError
 from pontryagin.files import replaced_atomically
 
@@ -19,9 +20,7 @@ def save_checkpoint(state: Any, path: Path) -> None:
 
     def encode(value: Any) -> Any:
         if isinstance(value, Tensor):
-            tensors[key := str(len(tensors))] = value.detach().to(
-                "cpu", copy=True, memory_format=torch.contiguous_format
-            )
+            tensors[key := str(len(tensors))] = storable(value)
             return {"tensor": key}
         if isinstance(value, dict):
             return {"dict": [[key, encode(item)] for key, item in value.items()]}
@@ -35,16 +34,20 @@ def save_checkpoint(state: Any, path: Path) -> None:
         file.write(safetensors.torch.save(tensors))
 
 
-def load_checkpoint(path: Path) -> Any:
-    def decode(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(decode, value))
-        if not isinstance(value, dict):
-            return value
-        if "tensor" in value:
-            return tensors[value["tensor"]].clone()
-        return tuple(decode(value["tuple"])) if "tuple" in value else {k: decode(item) for k, item in value["dict"]}
+def _decoded(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_decoded(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return tensors[value["tensor"]].clone()
+    if "tuple" in value:
+        return tuple(_decoded(value["tuple"], tensors))
+    return {key: _decoded(item, tensors) for key, item in value["dict"]}
 
+
+def load_checkpoint(path: Path) -> Any:
+    """The result shares nothing with the file: Windows cannot replace one while any tensor maps it."""
     try:
         tensors = safetensors.torch.load_file(path)
         tree = json.loads(tensors["tree"].numpy().tobytes())
@@ -52,4 +55,4 @@ def load_checkpoint(path: Path) -> Any:
         raise InputError(f"{path} is not a whole checkpoint. Delete it to start that fit afresh.") from None
     if tree["version"] > CHECKPOINT_VERSION:
         raise InputError(f"{path} has format {tree['version']}. Upgrade pontryagin to resume it.")
-    return decode(tree["state"])
+    return _decoded(tree["state"], tensors)
