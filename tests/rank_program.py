@@ -52,6 +52,17 @@ def constrained(rank):
     return flat(model)
 
 
+def weights_that_only_the_loss_uses():
+    """One is the model's and one is not, and the input is in parts."""
+    torch.manual_seed(0)
+    model = Wired(lambda self, x: self.net(x["a"] + x["b"]), net=mlp(), gain=nn.Parameter(torch.ones(())))
+    (x, y), offset = regression(65), nn.Parameter(torch.zeros(()))
+    optimizer = torch.optim.SGD([*model.parameters(), offset], 0.1)
+    data = {"a": x, "b": x**2}, y
+    pt.fit(model, data, lambda out, y: F.mse_loss(model.gain * out + offset, y), optimizer=optimizer, steps=5)
+    return torch.cat([flat(model), offset.detach()[None]])
+
+
 def refusal(action):
     try:
         action()
@@ -68,7 +79,7 @@ if __name__ == "__main__":
     results = {"emsa": sharing("emsa"), "adam": sharing("adam")}
     rank = dist.get_rank()
     results["fast-emsa"], results["ddp"] = sharing("fast-emsa"), own_data_and_faults(rank)
-    results["constrained"] = constrained(rank)
+    results["constrained"], results["in the loss"] = constrained(rank), weights_that_only_the_loss_uses()
     x = torch.arange(8.0)[:, None]
     seen = results["rows"] = []
     pt.fit(nn.Linear(1, 1), torch.utils.data.TensorDataset(x, x), lambda out, y: seen.append(y) or out.sum(), steps=1)

@@ -1,6 +1,7 @@
 """The published methods: the theory, as tests."""
 
 import copy
+import functools
 import itertools
 import math
 
@@ -281,3 +282,101 @@ def test_what_cannot_work_is_refused_with_the_reason():
     ]:
         with pytest.raises(ValueError, match=message):
             build()
+
+
+def strong_regulariser(named):
+    return sum(parameter.square().sum() for parameter in named.values())
+
+
+PUBLISHED = [pt.EMSA, functools.partial(pt.MSA, regularizer=strong_regulariser), pt.GradientMSA]
+
+
+@pytest.mark.parametrize("make", PUBLISHED)
+def test_another_optimizers_option_in_a_group_is_refused_by_name(make):
+    model = mlp()
+    for name, value in {"betas": (0.9, 0.99), "eps": 1e-8, "rho": 3.0, "lr": -1}.items():
+        with pytest.raises(ValueError, match=name):
+            make(model, params=[{"params": model.parameters(), name: value}])
+    make(model, params=[{"params": model.parameters(), "name": "all", "maximize": False}])
+
+
+def test_maximize_is_honoured_or_refused():
+    (x, y), model, twin = regression(), mlp(), mlp()
+    train(model, pt.GradientMSA(model, params=[{"params": model.parameters(), "maximize": True}]), x, y, 3)
+    train(twin, pt.GradientMSA(twin), x, y, 3, lambda output, target: -F.mse_loss(output, target))
+    assert_same(model, twin)
+    with pytest.raises(ValueError, match="maximize"):
+        pt.MSA(model, params=[{"params": model.parameters(), "maximize": True}])
+    (optimizer := pt.EMSA(model)).param_groups[0]["maximize"] = True
+    with pytest.raises(ValueError, match="maximize"):
+        train(model, optimizer, x, y, 1)
+
+
+@pytest.mark.parametrize("make", PUBLISHED)
+def test_a_tensor_as_the_rate_is_followed_and_stays_that_tensor(make):
+    model, twin, rate = network(1), network(1), torch.tensor(1.0)
+    optimizer = make(model, lr=rate)
+    rate.fill_(0.25)
+    pt.fit(model, regression(16), optimizer=optimizer, steps=3, schedule="warmup-decay")
+    pt.fit(twin, regression(16), optimizer=make(twin, lr=0.25), steps=3, schedule="warmup-decay")
+    assert_same(model, twin)
+    assert optimizer.param_groups[0]["lr"] is rate
+    assert rate == 0.25
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize("make", PUBLISHED)
+@pytest.mark.parametrize("first", [True, False])
+def test_layers_with_no_inputs_or_no_outputs(make, first):
+    def forward(self, x):
+        empty = self.none_out(x) if first else x[:, :0]
+        output = self.main(x) + self.none_in(empty)
+        return output if first else torch.cat([output, self.none_out(output.expand(-1, 4))], 1)
+
+    model = Wired(forward, none_out=nn.Linear(4, 0), none_in=nn.Linear(0, 1), main=nn.Linear(4, 1))
+    options = {} if make is pt.GradientMSA else {"stages": list(model.children()), "lr": 0.2}
+    x, y = regression(16)
+    losses = train(model, make(model, **options), x, y + 2, 4)
+    assert losses[-1] < losses[0]
+    assert model.none_in.bias > 0
+
+
+@pytest.mark.parametrize("make", PUBLISHED)
+def test_a_lazy_model_is_refused_until_it_has_run_and_fit_runs_it(make):
+    model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d(), nn.Linear(3, 1))
+    with pytest.raises(ValueError, match="run one batch"):
+        make(model)
+    run = pt.fit(model, regression(), optimizer=functools.partial(make, lr=0.1), val=regression(), steps=3)
+    assert run.history["loss"][-1] < run.history["loss"][0]
+    assert model[1].num_batches_tracked == run.best_step
+
+
+def test_a_parameter_outside_the_model_is_trained_or_refused():
+    (x, y), model, offset = regression(), mlp(), nn.Parameter(torch.zeros(()))
+    with pytest.raises(ValueError, match="outside the model"):
+        (optimizer := pt.EMSA(model)).add_param_group({"params": offset})
+    assert len(optimizer.param_groups) == 1
+    (optimizer := pt.GradientMSA(model, 0.0)).add_param_group({"params": offset, "lr": 0.5})
+    train(model, optimizer, x, y, 1, lambda output, target: F.mse_loss(output + offset, target))
+    torch.testing.assert_close(offset, (y - model(x)).mean())
+
+
+def test_state_dict_hooks_see_and_restore_all_of_the_state():
+    optimizer, resumed, seen = pt.EMSA(model := network(1)), pt.EMSA(network(1)), []
+    train(model, optimizer, *regression(16), 2)
+    plain = optimizer.state_dict()
+    optimizer.register_state_dict_post_hook(lambda _, state: {"wrapped": state})
+    assert optimizer.state_dict() == {"wrapped": plain}
+    resumed.register_load_state_dict_pre_hook(lambda _, state: state["wrapped"])
+    resumed.register_load_state_dict_post_hook(lambda loaded: seen.append((loaded.steps, loaded.rho)))
+    resumed.load_state_dict(optimizer.state_dict())
+    assert seen == [(2, optimizer.rho)]
+
+
+@pytest.mark.parametrize(("weight", "cause"), [(math.nan, "weights are NaN"), (1e200, "overflows"), (1, "the data")])
+def test_a_long_run_of_skips_blames_the_data_only_if_the_weights_are_sound(weight, cause):
+    (x, y), model = regression(4), nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 1))
+    nn.init.constant_(model[0].weight, weight)
+    with pytest.raises(FloatingPointError, match=cause) as error:
+        train(model, pt.EMSA(model), x, y * (math.nan if weight == 1 else 1), 50)
+    assert ("data" in str(error.value)) == (weight == 1)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from problems import regression
-from rank_program import sharing
+from rank_program import sharing, weights_that_only_the_loss_uses
 
 TORCHRUN = [
     sys.executable,
@@ -33,6 +33,8 @@ def test_two_ranks(tmp_path, float64):
         assert torch.equal(first[name], second[name]), name
     for name, tolerance in (("emsa", 1e-7), ("adam", 1e-7), ("fast-emsa", 0.02)):
         torch.testing.assert_close(first[name], sharing(name), rtol=0, atol=tolerance)
+    for result in (first, second):
+        torch.testing.assert_close(result["in the loss"], weights_that_only_the_loss_uses())
     assert sorted(torch.cat(first["rows"] + second["rows"]).flatten().tolist()) == list(range(8))
     assert first["uneven"] == second["uneven"] == 3
     assert (first["alone"], second["alone"]) == pytest.approx((-1, 1), abs=0.1)
@@ -45,6 +47,7 @@ def test_the_command_under_torchrun(command, table):
         [*TORCHRUN, "-m", "pontryagin", *FIT, "-o", "run"], capture_output=True, text=True, timeout=240
     )
     assert done.stdout.count("Held-out") == 1, done.stderr
+    assert "find_unused_parameters" not in done.stderr
     assert len(command("predict", "run", "table.txt").splitlines()) == 301
 
 

@@ -13,10 +13,11 @@ from pontryagin.comparison.tuning import Tuning, tune_rate
 from pontryagin.control.losses import Loss, resolve_loss
 from pontryagin.control.replay import RandomState
 from pontryagin.training.batches import as_batches
-from pontryagin.training.fit import fit, scorer
+from pontryagin.training.fit import fit
 from pontryagin.training.methods import METHODS, Method
 from pontryagin.training.run import Run
 from pontryagin.training.schedule import Schedule
+from pontryagin.training.validation import scorer
 
 
 class Result(NamedTuple):

@@ -16,8 +16,9 @@ from pontryagin.studies.digits_problem import error_rate
 from pontryagin.studies.image_problem import ImageSplits, image_splits
 from pontryagin.studies.outcome import Finding, Outcome, Settings
 from pontryagin.training.devices import cpu_has_bfloat16
-from pontryagin.training.fit import fit, scorer
+from pontryagin.training.fit import fit
 from pontryagin.training.run import Run
+from pontryagin.training.validation import scorer
 
 SOURCE = "Li and Hao, An Optimal Control Approach to Deep Learning and Applications to Discrete-Weight Networks, 2018"
 _PUBLISHED = {"binary": (Binary(), 0.978), "ternary": (Ternary(sparsity=0.908), 0.982)}

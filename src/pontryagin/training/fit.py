@@ -8,20 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import Dataset
 
 from pontryagin.control.losses import Loss, resolve_loss
-from pontryagin.control.replay import device_of, evaluating
-from pontryagin.control.tensors import Batch, placer
+from pontryagin.control.replay import device_of
+from pontryagin.control.tensors import placer
 from pontryagin.models.perceptron import Perceptron
 from pontryagin.optim.checks import check_not_constrained
 from pontryagin.optim.fast_emsa import FastEMSA
 from pontryagin.optim.msa import EMSA
-from pontryagin.training.batches import Batches, TensorBatches, as_batches, mean_over
+from pontryagin.training.backward import backward_pass
+from pontryagin.training.batches import Batches, TensorBatches, as_batches
+from pontryagin.training.guesses import compare_with_guesses
+from pontryagin.training.inputs import caller
 from pontryagin.training.loop import Loop
 from pontryagin.training.methods import make_optimizer
 from pontryagin.training.progress import progress_bar
@@ -29,6 +31,7 @@ from pontryagin.training.run import Run
 from pontryagin.training.schedule import Budget, Rates, Schedule
 from pontryagin.training.stopping import Stopping, largest_weight
 from pontryagin.training.team import Team
+from pontryagin.training.validation import Evaluator, scorer
 
 DEFAULT_STEPS = 1000
 
@@ -59,7 +62,8 @@ def fit(
 
     Args:
         model: Any module that maps x to an output. Batches are moved to its device.
-        data: A pair (x, y) of tensors or arrays, a Dataset, or a DataLoader of pairs.
+        data: A pair (x, y) of tensors or arrays, a Dataset, or a DataLoader of pairs. x and y may each be a tuple
+            or a dict of them. x is spread over `forward`'s arguments if it needs several, or the keys name them.
         loss: "mse", "cross_entropy", "binary_cross_entropy", or a function (output, target) that gives a mean.
         val: Validation data in any of those forms, or a function of the model that gives a score. Lower is better.
         optimizer: An optimizer over the model, a function from the model to one, or a name such as "emsa" or "adamw".
@@ -88,11 +92,14 @@ def fit(
     if checkpoint is not None and not isinstance(batches, TensorBatches):
         raise ValueError("A DataLoader's position cannot be saved. To use checkpoint=, give the data as (x, y).")
 
+    _shape_lazy_layers(model, batches)
     if isinstance(optimizer, type) and "model" not in signature(optimizer).parameters:
         optimizer = optimizer(model.parameters())
     elif not isinstance(optimizer, Optimizer):
         optimizer = make_optimizer(optimizer, model) if isinstance(optimizer, str) else optimizer(model)
-    if not set(model.parameters()).intersection(p for group in optimizer.param_groups for p in group["params"]):
+    own, trained = set(model.parameters()), [p for group in optimizer.param_groups for p in group["params"]]
+    outside = [tensor for tensor in trained if tensor not in own and tensor.requires_grad]
+    if own.isdisjoint(trained):
         raise ValueError("The optimizer holds none of this model's parameters. Build it from the same model.")
     if not isinstance(optimizer, FastEMSA):
         check_not_constrained(model, optimizer.param_groups, type(optimizer).__name__)
@@ -101,7 +108,7 @@ def fit(
     if not isinstance(ranks := getattr(optimizer, "distributed", True), bool):
         raise ValueError("fit trains on all ranks or on one. For a process group of your own, write the loop.")
     team = Team(device_of(model), alone=not ranks)
-    team.copy_leader(model)
+    team.copy_leader(model, outside)
     # Ranks whose loaders differ in length must still stop together.
     batches.per_epoch = int(team.agree(batches.per_epoch or (sum(1 for _ in batches.once()) if epochs else 0))) or None
     epoch_steps = math.ceil(epochs * (batches.per_epoch or 1)) if epochs else None
@@ -118,7 +125,7 @@ def fit(
         model,
         optimizer,
         batches,
-        _backward(model, loss, Team(device_of(model), stagewise or not ranks), same_on_all_ranks),
+        backward_pass(model, loss, outside, Team(device_of(model), stagewise or not ranks), same_on_all_ranks),
         scorer(model, val, resolve_loss(metric or loss), batch_size),
         val_every,
         Budget(most, max_seconds),
@@ -127,6 +134,8 @@ def fit(
         team,
         None if checkpoint is None else Path(checkpoint),
         checkpoint_seconds,
+        outside,
+        lambda: compare_with_guesses(model, batches.shuffled(), loss),
     )
     if not model.training:  # Otherwise parts that the user has put in evaluation mode stay so.
         model.train()
@@ -136,45 +145,22 @@ def fit(
     model.eval()
     if run.stop_reason == "steps" and most != steps and epochs:
         run.stop_reason = "epochs"
-    if run.stop_reason == "diverged" and progress:
-        advice = "Raise rho or the regulariser" if stagewise else "Lower lr"
-        warnings.warn(
-            f"Training diverged at step {run.steps}, and went back to step {run.best_step}. {advice}.", stacklevel=2
-        )
+    if run.explanation and progress:
+        warnings.warn(run.explanation, stacklevel=2)
     return run
 
 
-def _backward(model: nn.Module, loss: Loss, team: Team, split_batches: bool) -> Callable[[Batch], Tensor]:
-    """With several processes, each takes a slice of a tensor batch, or its own batch from a DataLoader."""
-    place, network = placer(model), model
-    if team.size > 1 and not isinstance(model, DistributedDataParallel):
-        # Looking for unused parameters also fixes the order of summation, which a resumed run must repeat.
-        network = DistributedDataParallel(model, find_unused_parameters=True)
-
-    def backward(batch: Batch) -> Tensor:
-        weight = 1.0
-        if team.size > 1 and split_batches and len(batch[0]) >= team.size:
-            rows, batch = len(batch[0]), (batch[0][team.rank :: team.size], batch[1][team.rank :: team.size])
-            weight = team.size * len(batch[0]) / rows
-        x, y = place(batch)
-        value = loss(network(x), y)
-        value = value if weight == 1 else value * weight
-        value.backward()
-        return team.mean(value.detach())
-
-    return backward
-
-
-def scorer(model: nn.Module, val: Any, measure: Loss, batch_size: int | None) -> Callable[[], float] | None:
-    if val is None:
-        return None
-    batches = None if callable(val) else as_batches(val, batch_size, seed=0)
-
-    def score() -> float:
-        with evaluating(model):
-            return float(val(model)) if batches is None else mean_over(model, batches, measure)
-
-    return score
+def _shape_lazy_layers(model: nn.Module, batches: Batches) -> None:
+    """They take their shapes from a first batch, which must count in no running statistics."""
+    if not any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        return
+    modes = {module: module.training for module in model.modules()}
+    x, _ = placer(model)(next(batches.from_step(0)))
+    try:
+        Evaluator(model)(caller(model.eval()), x)
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def _fit_perceptron(model: Perceptron, batches: Batches, epochs: float | None) -> Run:

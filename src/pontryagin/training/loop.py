@@ -17,15 +17,18 @@ from torch.optim import Optimizer
 from pontryagin.control.replay import RandomState, device_of
 from pontryagin.control.tensors import Batch
 from pontryagin.errors import InputError
-from pontryagin.training.batches import Batches, TensorBatches
+from pontryagin.training.batches import Batches, TensorBatches, is_finite
+from pontryagin.training.guesses import Guesses
 from pontryagin.training.run import Run
 from pontryagin.training.schedule import Budget, Rates
 from pontryagin.training.stopping import Stopping
 from pontryagin.training.storage import load_checkpoint, save_checkpoint
 from pontryagin.training.team import Team
+from pontryagin.training.verdict import BLOWN_UP, Evidence, judge
 
 CHECKS = 40
 _LONGEST_CHECK_INTERVAL = 1000
+_WATCHED_WEIGHTS = 256  # Of each parameter, to tell how far a run has moved it
 
 
 @dataclass
@@ -55,11 +58,17 @@ class Loop:
     team: Team
     checkpoint: Path | None
     checkpoint_seconds: float
+    outside: list[Tensor]  # Trained, but not part of the model
+    guesses: Callable[[], Guesses | None]
     run: Run = field(default_factory=Run)
     _best: _Standing = field(default_factory=_Standing)
+    _best_outside: list[Tensor] = field(default_factory=list)
+    _bad_batch: int | None = None
+    _gaps_are_usual: bool | None = None
 
     def train(self, show: Callable[[float, float], None]) -> Run:
         """`show` is told the share of the budget spent and the loss, after each step."""
+        start = self._some_weights()
         if self.checkpoint and self.team.agree(self.checkpoint.exists()):
             self._load(self.checkpoint)
         else:
@@ -73,6 +82,10 @@ class Loop:
                 self._check()
         finally:
             self.rates.finish()
+        try:
+            self._judge(start)
+        except KeyboardInterrupt:
+            self.run.stop_reason = "interrupted"
         self._settle()
         return self.run
 
@@ -110,7 +123,17 @@ class Loop:
             return losses[-1]
 
         self.optimizer.step(closure)  # type: ignore[arg-type]
-        return float(losses[0])
+        loss = float(losses[0])
+        self._note_bad_batch(batch, loss)
+        return loss
+
+    def _note_bad_batch(self, batch: Batch, loss: float) -> None:
+        if self._gaps_are_usual is None:  # Some models take NaN for a missing value, or infinity for a mask.
+            self._gaps_are_usual = math.isfinite(loss) and not is_finite(batch)
+        if math.isfinite(loss) or self._gaps_are_usual:
+            self._bad_batch = None
+        elif math.isfinite(self.run.history.get("loss", [0])[-1]) and not is_finite(batch):
+            self._bad_batch = self.run.steps + 1
 
     def _reason_from_training(self) -> str:
         losses = self.run.history["loss"]
@@ -138,7 +161,9 @@ class Loop:
         run, best = self.run, self._best
         score = self._validation_score() if self.validate else fmean(run.history["loss"][best.last_check :])
         best.last_check, best.last_check_seconds, best.checks_since = run.steps, best.elapsed, best.checks_since + 1
-        if score < best.score and (self.validate or self._weights_are_finite()):
+        # Without validation the starting weights have no score, and must still be preferred to ones that blew up.
+        sound = self.validate or (self._weights_are_finite() and not score > BLOWN_UP * run.history["loss"][0] > 0)
+        if score < best.score and sound:
             self._keep(score)
         if not self.validate:
             return ""
@@ -147,25 +172,42 @@ class Loop:
         return self.stopping.after_validation(score, best.checks_since)
 
     def _weights_are_finite(self) -> bool:
-        return all(parameter.isfinite().all() for parameter in self.model.parameters())
+        return all(parameter.isfinite().all() for parameter in (*self.model.parameters(), *self.outside))
+
+    def _some_weights(self) -> Tensor:
+        trained = (p.detach().flatten() for group in self.optimizer.param_groups for p in group["params"])
+        return torch.cat([p[:: 1 + len(p) // _WATCHED_WEIGHTS].cpu().to(torch.cdouble) for p in trained])
+
+    def _judge(self, start: Tensor) -> None:
+        if not self._weights_are_finite():
+            self.run.stop_reason = "diverged"
+        movement = float((self._some_weights() - start).norm() / start.norm())
+        evidence = Evidence(self.optimizer, self.guesses, movement, self._bad_batch)
+        self.run.stop_reason, self.run.explanation = judge(self.run, evidence)
+
+    @torch.no_grad()
+    def _set_outside(self, values: list[Tensor]) -> None:
+        for tensor, value in zip(self.outside, values, strict=False):  # A checkpoint may hold none.
+            tensor.copy_(value)
 
     def _keep(self, score: float) -> None:
         best = self._best
         best.weights, best.score, best.step = copy.deepcopy(self.model.state_dict()), score, self.run.steps
-        best.checks_since = 0
+        best.checks_since, self._best_outside = 0, [tensor.detach().clone() for tensor in self.outside]
 
     def _settle(self) -> None:
         """Leave the best weights in the model. Without validation those are the latest, unless they blew up."""
         run, best = self.run, self._best
-        if not self._weights_are_finite():
-            run.stop_reason = "diverged"
-        if self.validate or run.stop_reason == "diverged":
+        if self.validate or run.stop_reason == "diverged" or not self._weights_are_finite():
             self.model.load_state_dict(best.weights)
+            self._set_outside(self._best_outside)
             run.best_step, run.best_val = best.step, best.score if self.validate else None
         else:
             run.best_step = run.steps
+        if run.stop_reason == "diverged":
+            run.explanation += f" The model has its weights of step {run.best_step}."
         if run.stop_reason != "interrupted":
-            self.team.copy_leader(self.model)
+            self.team.copy_leader(self.model, self.outside)
 
     @cached_property
     def _fingerprint(self) -> list[Any]:
@@ -183,17 +225,20 @@ class Loop:
         if self.team.leads:
             parts = {"model": self.model, "optimizer": self.optimizer, "rates": self.rates}
             state = {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
-            progress = {"run": vars(self.run), "best": vars(self._best), "random": random, "fit": self._fingerprint}
-            save_checkpoint(state | progress, path)
+            run = {name: value for name, value in vars(self.run).items() if name != "explanation"}  # Judged afresh
+            progress = {"run": run, "best": vars(self._best), "random": random, "fit": self._fingerprint}
+            save_checkpoint(state | progress | {"outside": [self.outside, self._best_outside]}, path)
 
     def _load(self, path: Path) -> None:
         state = load_checkpoint(path)
         if state["fit"] != self._fingerprint:
             raise InputError(f"{path} is from a fit with another method, budget, data, seed or number of processes.")
         self.model.load_state_dict(state["model"])
+        outside, self._best_outside = state.get("outside", ([], []))
+        self._set_outside(outside)
         self.optimizer.load_state_dict(state["optimizer"])
         self.rates.load_state_dict(state["rates"])
         self.run, self._best = Run(**state["run"]), _Standing(**state["best"])
         random = RandomState(device_of(self.model))
-        random.states = [states[self.team.rank] for states in state["random"]]
+        random.adopt([states[self.team.rank] for states in state["random"]])
         random.restore()

@@ -17,15 +17,18 @@ class Run:
     Attributes:
         history: Columns with one entry for each step: "step", "seconds" (less validation), "loss", "lr", "val", and
             the optimizer's `diagnostics`. An entry that was not measured at a step is None.
-        stop_reason: "steps", "epochs", "max_seconds", "target", "patience", "converged", "diverged" or "interrupted".
+        stop_reason: "steps", "epochs", "max_seconds", "target", "patience", "converged", "stalled", "diverged" or
+            "interrupted".
         best_step: The step whose weights the model now has.
         best_val: Their validation score, if there was validation.
+        explanation: For a run that stalled or diverged, what happened and its likely cause, in plain words.
     """
 
     history: History = field(default_factory=dict)
     stop_reason: str = ""
     best_step: int = 0
     best_val: float | None = None
+    explanation: str = ""
 
     @property
     def steps(self) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
@@ -40,7 +41,10 @@ class Rates:
 
     def _scale(self, share: float) -> None:
         for group, full in zip(self._optimizer.param_groups, self._full, strict=False):
-            group["lr"] = full * share
+            if isinstance(group["lr"], Tensor):  # A compiled or captured step reads that very tensor.
+                group["lr"].fill_(full * share)
+            else:
+                group["lr"] = full * share
 
     def before_step(self, progress: float) -> None:
         if not isinstance(self._schedule, LRScheduler):

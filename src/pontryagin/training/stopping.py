@@ -10,7 +10,7 @@ _DIVERGENCE_WINDOW = 10
 
 
 def largest_weight(model: nn.Module) -> float:
-    return max(float(parameter.detach().abs().max()) for parameter in model.parameters() if parameter.numel())
+    return max((float(p.detach().abs().max()) for p in model.parameters() if p.numel()), default=0.0)
 
 
 @dataclass(frozen=True)
