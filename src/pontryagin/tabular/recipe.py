@@ -12,7 +12,7 @@ from pontryagin.control.replay import RandomState
 from pontryagin.data.problem import Problem, Split, split_rows
 from pontryagin.errors import InputError
 from pontryagin.maximisers.sets import Binary, Sparse, Ternary, WeightSet
-from pontryagin.models.constraints import constrain
+from pontryagin.models.constraints import confine
 from pontryagin.models.networks import Architecture, Ensemble, Standardise
 from pontryagin.tabular.scores import outputs_of, target_loss
 from pontryagin.training.batches import default_batch_size
@@ -135,10 +135,11 @@ def constrain_network(network: nn.Module, weight_set: WeightSet) -> None:
     """The first and last layers lose the most accuracy for the least space, so they stay free if they are small."""
     layers = find_affine_layers(network)
     total = sum(layer.weight.numel() for layer in layers)
-    chosen = {
-        layer.modules[0] for layer in layers if layer in layers[1:-1] or layer.weight.numel() > _SMALL_SHARE * total
-    }
-    constrain(network, {name: weight_set for name, module in network.named_modules() if module in chosen})
+    for layer in layers:
+        if layer in layers[1:-1] or layer.weight.numel() > _SMALL_SHARE * total:
+            if not weight_set.most_nonzero(layer.weight.numel()):
+                raise InputError("That --sparsity would zero every weight of a layer. Lower it, or raise --width.")
+            confine(layer, weight_set)
 
 
 def validation_split(problem: Problem, seed: int) -> tuple[Split, Split]:
