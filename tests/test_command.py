@@ -50,7 +50,12 @@ def test_a_packed_run(command, shop, weights):
 
 @pytest.mark.parametrize(
     "options",
-    [("--sparsity", 0.5), ("--weights", "sparse", "--sparsity", 90), ("--weights", "binary", "--method", "adam")],
+    [
+        ("--sparsity", 0.5),
+        ("--weights", "sparse", "--sparsity", 90),
+        ("--weights", "binary", "--method", "adam"),
+        ("--weights", "sparse", "--width", 2, "--sparsity", 0.999),
+    ],
 )
 def test_impossible_weights(command, shop, options):
     assert options[-2].strip("-") in command("fit", "shop.csv", "-o", "run", *options, fails=True)
@@ -187,7 +192,7 @@ def test_a_damaged_run_folder(command, shop):
         ("weights.safetensors", None, "missing"),
         ("run.json", lambda data: data[:100], "damaged"),
         ("run.json", lambda _: b"[]", "damaged"),
-        ("run.json", lambda data: data.replace(b'"version": 1', b'"version": 99'), "Upgrade"),
+        ("run.json", lambda data: data.replace(b'"version": 2', b'"version": 99'), "Upgrade"),
         ("run.json", None, "not a run folder"),
     ]:
         path = shutil.copytree("run", Path("copy"), dirs_exist_ok=True) / file
@@ -254,6 +259,8 @@ def test_images(source, command, idx_folder):
 
 def test_damaged_images(command, idx_folder):
     (file := idx_folder / f"{named.FILES[0]}.gz").write_bytes(file.read_bytes()[:200])
+    assert f"{file.name} is cut short" in command("fit", "idx", "-o", "run", fails=True)
+    file.write_bytes(gzip.compress(idx_files()[named.FILES[0]][:200]))
     assert "not a whole idx file" in command("fit", "idx", "-o", "run", fails=True)
     Path("folders/a").mkdir(parents=True)
     Path("folders/a/1.png").write_text("not an image")

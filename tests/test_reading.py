@@ -1,5 +1,14 @@
 """Files as people save them."""
 
+import bz2
+import gzip
+import io
+import lzma
+import os
+import warnings
+import zipfile
+from pathlib import Path
+
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -8,7 +17,7 @@ import pytest
 from pontryagin.data.problem import Reading, load_problem, split_rows
 from pontryagin.data.sources import open_source
 from pontryagin.data.table import Spelling
-from pontryagin.data.targets import infer_task
+from pontryagin.data.tasks import infer_task
 from pontryagin.errors import InputError
 
 CLEAN = "size,kind,price\n1.5,a,1200.5\n-0.25,b,80\nNA,a,3\n4,c,0.125\n"
@@ -40,6 +49,7 @@ VARIANTS = {
     "windows": "\ufeffsep=,\r\n" + CLEAN.replace("\n", "\r\n"),
     "title": "Prices, by size\n\nsource: a shop\n" + CLEAN,
     "padded title": "Prices,,\n,,\n" + CLEAN,
+    "settings": "Date,2024-01-01\nOperator,Ann\n" + CLEAN,
     "comment header": "# " + CLEAN,
     "empty rows and columns": CLEAN.replace("\n", ",,\n\n,,,,\n"),
     "upper-case header": CLEAN.replace("size,kind,price", "SIZE, Kind ,PRICE"),
@@ -76,6 +86,11 @@ def test_headers_that_are_numbers_or_absent(read):
     assert len(read("T,2,8,3\nI,5,12,3\nD,4,11,6\n")) == 3
     assert len(read("1 2 3\n4 5 6\n7 8 9\n")) == 3
     assert len(read("10,20\n1,2\n3,4\n", header=True)) == 2
+
+
+@pytest.mark.parametrize("row", ["<3.6,<2", "52 kg,3 m"])
+def test_a_first_row_of_amounts_is_no_row_of_units(row, read):
+    assert len(read(f"a,b\n{row}\n" + "4.5,6\n" * 5)) == 6
 
 
 def test_sums_without_a_label_and_codes_that_look_missing(read):
@@ -127,7 +142,7 @@ def test_ambiguity_is_named_and_an_option_settles_it(read):
         ("", "no rows"),
         ("a,b\n", "no rows"),
         ("a,b\n,\n\n", "no rows"),
-        (CLEAN.encode("utf-16"), "UTF-8"),
+        (bytes(range(256)) * 4, "not text"),
         (CLEAN + "1,a,2,3\n5,b,1\n", "row 5"),
         (CLEAN + "1,a,2\n" * 400 + "1,a,2,3\n", "uneven row"),
         ("a b c\n1 2 3\n4 6\n7 8 9\n1 1 1\n", "row 2"),
@@ -152,7 +167,13 @@ def test_nothing_is_unpickled(tmp_path):
     ("name", "values", "task"),
     [
         ("y", [0, 1, 2], "classification"),
-        ("y", range(10), "classification"),
+        ("digit", range(10), "classification"),
+        ("y", ["007", "012", "105"], "classification"),
+        ("hours", range(1, 25), "regression"),
+        ("hour", [f"{hour:02}" for hour in range(24)], "regression"),
+        ("Score", range(11), "regression"),
+        ("starRating", range(1, 6), "regression"),
+        ("number_of_species", range(12), "regression"),
         ("y", [2, 4], "classification"),
         ("class", [10, 20, 50], "classification"),
         ("prototype_cost", [10, 20, 50], "regression"),
@@ -169,9 +190,10 @@ def test_held_out_rows_take_no_part_in_preprocessing():
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(100, 2)), columns=["a", "y"])
     before = load_problem(frame, Reading(), seed=3)
     frame.iloc[split_rows(100, 15, seed=3)[1]] += 100
-    after = load_problem(frame, Reading(), seed=3)
+    with pytest.warns(UserWarning, match="far outside"):
+        after = load_problem(frame, Reading(), seed=3)
     assert after.encoding == before.encoding
-    assert after.test.x.min() > 50
+    assert after.test.y.min() > 50
 
 
 def test_a_split_keeps_every_class_for_training():
@@ -181,3 +203,102 @@ def test_a_split_keeps_every_class_for_training():
         assert sorted([*train, *held_out]) == list(range(100))
         assert set(classes[train]) == {0, 1, 2, 3}
         assert 11 <= (classes[held_out] == 0).sum() <= 13
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-8-sig"])
+def test_text_as_excel_saves_it(encoding, read):
+    table = read("T (°C)\tcity\r\n1.5\tZürich\r\n2\tBern\r\n".encode(encoding))
+    assert table.names == ["T (°C)", "city"]
+    assert table.texts("city").tolist() == ["Zürich", "Bern"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+def test_the_first_accent_may_come_late(encoding, read):
+    table = read(("city,n\n" + "Bern,1\n" * 40_000 + "Genève,2\n").encode(encoding))
+    assert table.texts("city").iloc[-1] == "Genève"
+
+
+def zipped(files):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return packed.getvalue()
+
+
+PACKED = {
+    "t.csv.gz": gzip.compress(CLEAN.encode()),
+    "t.csv.bz2": bz2.compress(CLEAN.encode()),
+    "t.CSV.XZ": lzma.compress(CLEAN.encode()),
+    "t.zip": zipped({"t/t.csv": CLEAN, "__MACOSX/t/._t.csv": "\0"}),
+}
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_compressed_tables(name, tmp_path):
+    (path := tmp_path / name).write_bytes(PACKED[name])
+    assert_clean(open_source(path, Spelling()).train)
+    path.write_bytes(PACKED[name][:-25])
+    with pytest.raises(InputError, match=f"{name} is cut short"):
+        open_source(path, Spelling())
+
+
+def test_an_archive_of_several_files_is_refused(tmp_path):
+    (tmp_path / "t.zip").write_bytes(zipped({"train.csv": CLEAN, "test.csv": CLEAN}))
+    with pytest.raises(InputError, match="holds 2 files"):
+        open_source(tmp_path / "t.zip", Spelling())
+
+
+@pytest.mark.parametrize("name", ["t.npz", "t.parquet", "t.xlsx"])
+def test_a_file_cut_short_is_named(name, tmp_path):
+    frame, path = pd.read_csv(io.StringIO(CLEAN)), tmp_path / name
+    {"t.npz": lambda path: np.savez(path, a=[1]), "t.parquet": frame.to_parquet, "t.xlsx": frame.to_excel}[name](path)
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(InputError, match=f"{name} is damaged"):
+        open_source(path, Spelling())
+
+
+@pytest.mark.skipif(not Path("/dev/fd").exists(), reason="Pipes have no names here.")
+def test_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, CLEAN.encode())
+    os.close(writer)
+    with os.fdopen(reader):
+        assert_clean(open_source(f"/dev/fd/{reader}", Spelling()).train)
+
+
+@pytest.mark.parametrize("state", ["hidden", "veryHidden"])
+def test_a_hidden_sheet_is_left_out(state, tmp_path):
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        pd.read_csv(io.StringIO(CLEAN)).to_excel(book, sheet_name="data", index=False)
+        pd.DataFrame(np.ones((50, 4))).to_excel(book, sheet_name="lookup")
+        book.sheets["lookup"].sheet_state = state
+    with warnings.catch_warnings(action="error"):
+        assert_clean(open_source(tmp_path / "t.xlsx", Spelling()).train)
+
+
+@pytest.mark.parametrize("title", ["Site {}\n", "Site {},,\n,,\n", "Site,{}\nMeasured in May\n", "# Site {}\n"])
+@pytest.mark.parametrize("first", ["a", "1"])
+def test_blocks_under_their_own_titles(title, first, read):
+    blocks = [f"{title.format(site)}k,x,y\n{first},1.5,2\n{first},3,4\n{first},5,6\nTotal,9.5,12\n\n" for site in "ABC"]
+    table = read("".join(blocks))
+    assert table.names == ["k", "x", "y"]
+    assert table.numbers("x").tolist() == [1.5, 3, 5] * 3
+
+
+@pytest.mark.parametrize("footer", ["Total,7\nExported today\n", "Source: a shop\n", "* provisional,\n", "```\n"])
+def test_notes_below_a_first_column_of_text(footer, read):
+    assert read("city,n\nOslo,3\nRome,4\n" + footer).texts("city").tolist() == ["Oslo", "Rome"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "seconds"),
+    [
+        (["01:30:00", "0:00:07", "36:00:00"], [5400, 7, 129_600]),
+        (["1:23.4", "0:59.25", "-0:01.5"], [83.4, 59.25, -1.5]),
+        (["0 days 01:30:00", "1 day, 2:00:00", "2 days 00:00:00"], [5400, 93_600, 172_800]),
+    ],
+)
+def test_durations(cells, seconds, read):
+    table = read("took;n\n" + "".join(f"{cell};1\n" for cell in cells))
+    assert table.kind("took") == "time"
+    assert table.days("took")[0] * 86_400 == pytest.approx(seconds)

@@ -10,16 +10,27 @@ from typing import Any, BinaryIO
 
 
 @contextmanager
+def errors_naming(path: Path | str) -> Iterator[None]:
+    """A failed read or write, as on a full disk, does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def replaced_atomically(path: Path) -> Iterator[BinaryIO]:
     if path.exists() and not path.is_file():  # A pipe or a device is written to, not replaced.
-        with path.open("wb") as file:
+        with errors_naming(path), path.open("wb") as file:
             yield file
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        with unfinished.open("wb") as file:
+        with errors_naming(path), unfinished.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

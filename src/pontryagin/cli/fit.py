@@ -46,7 +46,7 @@ def fit(
     sparsity: options.Sparsity = None,
     seed: options.Seed = 0,
     device: options.Device = "cpu",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a run that is already there.")] = False,
+    overwrite: options.Overwrite = False,
     resume: Annotated[bool, Option("--resume", help="Carry on a fit that was stopped.")] = False,
     as_json: options.Json = False,
 ) -> None:

@@ -12,6 +12,7 @@ _DATA, _TRAINING = "Reading the data", "Training"
 
 Data = Annotated[Path, Argument(help="A table (CSV, text, xlsx, Parquet, npz), a folder of idx files, or of images.")]
 RunFolder = Annotated[Path, Argument(help="A folder that `pontryagin fit` wrote.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it is already there.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else on standard output.")]
 
 Targets = Annotated[

@@ -7,7 +7,7 @@ from typer import Option, echo
 
 from pontryagin.cli import options
 from pontryagin.data.output import to_csv
-from pontryagin.files import replaced_atomically
+from pontryagin.files import errors_naming, replaced_atomically
 from pontryagin.tabular.run_folder import check_output, load_run
 from pontryagin.training.devices import usable_device
 
@@ -21,15 +21,17 @@ def predict(
     dates: options.Dates = None,
     header: options.Header = None,
     device: options.Device = "cpu",
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Predict each row of a table, or each image, with a trained run."""
     saved, output = load_run(run), None if output == Path("-") else output
     if output is not None:
-        check_output(output, ".csv", run, data)
+        check_output(output, ".csv", run, data, overwrite)
     saved.model.to(usable_device(device))
     predictions = saved.predict(data, missing=tuple(missing or ()), decimal=decimal, dates=dates, header=header)
     if output is None:
-        echo(to_csv(predictions), nl=False)
+        with errors_naming("Standard output"):
+            echo(to_csv(predictions).encode(), nl=False)  # As bytes, it is UTF-8 under any code page.
         return
     with replaced_atomically(output) as file:
         file.write(to_csv(predictions).encode())

@@ -1,16 +1,19 @@
 """The fitted preprocessing of a whole data set, which a run folder stores as JSON."""
 
+import warnings
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from pontryagin.data.features import Feature, category_codes
+from pontryagin.data.categories import UNSEEN_CODE, category_codes
+from pontryagin.data.features import Feature
 from pontryagin.data.images import Images
+from pontryagin.data.pictures import Ranges
 from pontryagin.data.sources import Data
 from pontryagin.data.table import Spelling, Table
-from pontryagin.data.targets import Target
+from pontryagin.data.targets import CLOCK, Target
 from pontryagin.errors import InputError
 
 IMAGE_TARGET = "label"
@@ -34,6 +37,7 @@ class Encoding:
     named: bool = True
     decimal_comma: bool = False
     image_shape: list[int] = field(default_factory=list)
+    pixel_ranges: Ranges = field(default_factory=dict, repr=False)  # Left out of the fingerprint, as in `Feature`
 
     @property
     def used(self) -> list[Feature]:
@@ -86,26 +90,29 @@ class Encoding:
             start += feature.width
         return out
 
-    def unseen_categories(self, data: Data) -> list[str]:
-        """A message for each column that holds categories which the network has no input for."""
+    def warn_of_unseen_categories(self, data: Data) -> None:
+        """For each column that holds categories which the network has no input for."""
         if not isinstance(data, Table) or self.image_shape:
-            return []
-        messages = []
+            return
         for feature, column in zip(self.used, self._locate(data, [f.name for f in self.used]), strict=True):
-            if feature.categories and len(
-                unseen := (texts := data.texts(column))[category_codes(texts, feature.categories) == -2]
-            ):
-                messages.append(
+            if not feature.categories:
+                continue
+            texts = data.texts(column)
+            if len(unseen := texts[category_codes(texts, feature.categories) == UNSEEN_CODE]):
+                warnings.warn(
                     f"{len(unseen):,} rows of {column!r} hold values that were rare or absent in training, "
-                    f"such as {unseen.iloc[0]!r}."
+                    f"such as {unseen.iloc[0]!r}.",
+                    stacklevel=3,
                 )
-        return messages
 
-    def labels(self, data: Data) -> np.ndarray:
-        """(rows, targets), as `Target.encode` gives them."""
+    def labels(self, data: Data, checked: bool = False) -> np.ndarray:
+        """(rows, targets), as `Target.encode` gives them. Those from another file than training's are `checked`."""
         table = label_table(data, Spelling()) if isinstance(data, Images) else data
-        columns = self._locate(table, [target.name for target in self.targets])
-        encoded = [target.encode(table, column) for target, column in zip(self.targets, columns, strict=True)]
+        encoded = []
+        for target, column in zip(self.targets, self._locate(table, [t.name for t in self.targets]), strict=True):
+            encoded.append(target.encode(table, column))
+            if checked:
+                target.check_labels(table, column, encoded[-1])
         return np.stack(encoded, 1).astype(np.float32)
 
     def split(self, outputs: np.ndarray) -> list[np.ndarray]:
@@ -113,14 +120,19 @@ class Encoding:
         return np.split(outputs, np.cumsum([target.width for target in self.targets])[:-1], 1)
 
     def decode(self, outputs: np.ndarray) -> pd.DataFrame:
-        return pd.DataFrame({t.name: t.decode(part) for t, part in zip(self.targets, self.split(outputs), strict=True)})
+        return pd.DataFrame(
+            {t.name: t.written(part) for t, part in zip(self.targets, self.split(outputs), strict=True)}
+        )
 
     def describe(self) -> list[tuple[str, str, str]]:
         """Each column's name, how it was read, and a detail."""
-        rows: dict[str, tuple[str, str, str]] = {f.name: (f.name, f.kind, f.note) for f in self.features}
+        rows: dict[str, tuple[str, str, str]] = {
+            f.name: (f.name, "time" if f.of_times else f.kind, f.note) for f in self.features
+        }
         for target in self.targets:
             detail = f"classification, {len(target.classes)} classes" if target.classes else "regression"
-            rows[target.name] = target.name, "target", detail
+            unit = "seconds" if target.unit == CLOCK else target.unit
+            rows[target.name] = target.name, "target", f"{detail}, in {unit}" if unit else detail
         if self.image_shape:
             return [("image", "pixels", "×".join(map(str, self.image_shape))), *rows.values()]
         return [rows[name] for name in self.columns]

@@ -1,54 +1,31 @@
 """How an input column becomes numbers for a network. Statistics come from training rows only."""
 
 import re
-from collections.abc import Callable, Iterable
+import warnings
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from pontryagin.data.cells import DateOrder, folded
-from pontryagin.data.table import Table
+from pontryagin.data.categories import MISSING_CODE, category_codes, count_categories
+from pontryagin.data.cells import name_words
+from pontryagin.data.extremes import ordinary_range, reach
+from pontryagin.data.table import Table, name_cells
+from pontryagin.data.times import DateOrder
 
-MAX_CATEGORIES = 100
-_FURTHEST = 1e4  # Standard deviations; keeps a wild cell from overflowing the network
-_IDENTIFIER = (
-    r"(?i:(^|[^a-z])(id|key|uuid|serial|row|unnamed)([^a-z]|$)|^index$|(?<![abcilmu])(?<!gr)id$)|[a-z](Id|ID)$"
-)
+_USUAL_CATEGORIES, _MOST_CATEGORIES = 100, 1000
+_MOST_CELLS = 2**28  # 1 GiB of inputs from one column
+_WILD_GAP, _WILD_SHARE = 5, 0.05
+_IDENTIFIER = r"^(id|unnamed)\b|^index$|\b(id|key|uuid|serial|row)( (number|num|no|nr))?$|(?<![abcilmu])(?<!gr)id$"
 _TIME = r"(?i)^[tx]$|time|step|day|week|month|year|hour|minute|second|cycle|age"
-_TRUTHS = {"true": "1", "yes": "1", "1": "1", "false": "0", "no": "0", "0": "0"}
 _CYCLES = (365.2425, 7.0, 1.0)
-
-
-def _key_for(categories: Iterable[str]) -> Callable[[str], str]:
-    """How to compare values with these categories: if all are truth values, any spelling of one will do."""
-    if all(folded(category) in _TRUTHS for category in categories):
-        return lambda text: _TRUTHS.get(folded(text), text)
-    return folded
-
-
-def category_codes(texts: pd.Series, categories: list[str]) -> np.ndarray:
-    """Each cell's place among `categories`: −1 if it is missing, and −2 if it is not among them."""
-    codes, distinct = texts.factorize()
-    key = _key_for(categories)
-    places = {key(category): place for place, category in enumerate(categories)}
-    return np.array([*(places.get(key(text), -2) for text in distinct), -1])[codes]
-
-
-def count_categories(texts: pd.Series) -> dict[str, int]:
-    """Each category in its commonest spelling, with its count, the commonest first."""
-    spelled: dict[str, str] = {}
-    counts: dict[str, int] = {}
-    key = _key_for(texts.dropna().unique())
-    for text, count in texts.value_counts().items():
-        spelling = spelled.setdefault(key(text), text)
-        counts[spelling] = counts.get(spelling, 0) + int(count)
-    return dict(sorted(counts.items(), key=lambda item: (-item[1], folded(item[0]))))
 
 
 @dataclass
 class Feature:
+    """`low` and `high` are the ends of the ordinary training values. A value over `margin` beyond them is wild."""
+
     name: str
     kind: Literal["number", "date", "category", "unused"]
     note: str = ""
@@ -58,6 +35,13 @@ class Feature:
     categories: list[str] = field(default_factory=list)
     date_order: DateOrder | None = None
     cycles: list[float] = field(default_factory=list)
+    # The repr is part of a fit's fingerprint, which must stay the same for a stopped fit to be resumed.
+    low: float = field(default=0.0, repr=False)
+    high: float = field(default=0.0, repr=False)
+    margin: float = field(default=0.0, repr=False)
+    flags_wild: bool = field(default=False, repr=False)  # Training met wild values, and flagged them as it does gaps.
+    unit: str = field(default="", repr=False)
+    of_times: bool = field(default=False, repr=False)  # The "dates" are durations or times of day.
 
     @property
     def width(self) -> int:
@@ -66,57 +50,112 @@ class Feature:
         return len(self.categories) + self.flags_missing
 
     def encode(self, table: Table, column: str, out: np.ndarray) -> None:
-        """Fill `out`, zeros of shape (rows, width). A missing number counts as the mean, an unseen category as none."""
+        """Fill `out`, zeros of shape (rows, width).
+
+        A missing number counts as the mean, a wild one as `low` or `high`, and an unseen category as none.
+        """
         if self.kind == "category":
             codes = category_codes(table.texts(column), self.categories)
             out[np.flatnonzero(codes >= 0), codes[codes >= 0]] = 1
-            missing = codes == -1
+            unknown = codes == MISSING_CODE
         else:
-            values = table.numbers(column) if self.kind == "number" else table.days(column, self.date_order)[0]
-            missing = np.isnan(values)
+            values = self._values(table, column)
+            wild = self._find_wild(values, table, column)
+            unknown = np.isnan(values) | (wild & self.flags_wild)
+            held = np.where(wild, values.clip(self.low, self.high), values)
             waves = [wave(2 * np.pi * values / cycle) for cycle in self.cycles for wave in (np.sin, np.cos)]
-            for place, part in enumerate([((values - self.mean) / self.scale).clip(-_FURTHEST, _FURTHEST), *waves]):
+            for place, part in enumerate([(held - self.mean) / self.scale, *waves]):
                 out[:, place] = np.nan_to_num(part)
         if self.flags_missing:
-            out[:, -1] = missing
+            out[:, -1] = unknown
+
+    def _values(self, table: Table, column: str) -> np.ndarray:
+        if self.kind == "number":
+            return table.numbers(column, self.unit)
+        return table.days(column, self.date_order, self.of_times)[0]
+
+    def _find_wild(self, values: np.ndarray, table: Table, column: str) -> np.ndarray:
+        wild = (values < self.low - self.margin) | (values > self.high + self.margin)
+        if wild.any():
+            usual = f" from {self.low:g} to {self.high:g}" if self.kind == "number" else ""
+            warnings.warn(
+                f"Column {column!r} holds {name_cells(table.frame[column][wild])}, far outside the training "
+                f"values{usual}. The nearest of those is used instead.",
+                stacklevel=2,
+            )
+        return wild
 
 
 def _is_identifier(name: str, values: np.ndarray, alone: bool) -> bool:
     if alone or len(values) < 10 or not np.array_equal(values, values.round()):
         return False
     counts_rows = values[0] in (0, 1) and bool((np.diff(values) == 1).all()) and not re.search(_TIME, name)
-    return counts_rows or bool(re.search(_IDENTIFIER, name) and len(np.unique(values)) == len(values))
+    return counts_rows or bool(re.search(_IDENTIFIER, name_words(name)) and len(np.unique(values)) == len(values))
 
 
-def fit_feature(table: Table, name: str, rows: np.ndarray, alone: bool) -> Feature:
-    """`rows` are the training rows; `alone` says that no other column could be an input."""
+def fit_feature(table: Table, name: str, rows: np.ndarray, targets: np.ndarray, alone: bool) -> Feature:
+    """`rows` are the training rows, with their encoded `targets`. `alone` says that no other column is an input."""
     kind = table.kind(name)
     if kind == "empty":
         return Feature(name, "unused", "empty")
     if kind == "text":
-        return _fit_category(name, table.texts(name).iloc[rows])
-    values, order = (table.numbers(name), None) if kind == "number" else table.days(name)
-    if kind == "number" and _is_identifier(name, values, alone):
+        return _fit_category(name, table.texts(name).iloc[rows], targets)
+    unit = table.unit(name) if kind == "number" else ""
+    values, order = (table.numbers(name, unit), None) if kind == "number" else table.days(name, of_times=kind == "time")
+    if kind == "number" and not unit and _is_identifier(name, values, alone):
         return Feature(name, "unused", "an identifier")
     present = values[rows][~np.isnan(values[rows])]
     missing = len(rows) - len(present)
-    varies = len(present) > 0 and np.ptp(present) > 0
-    if not len(present) or not (varies or missing):
+    if not len(present) or not (np.ptp(present) > 0 or missing):
         return Feature(name, "unused", "constant" if len(present) else "empty")
+    low, high = ordinary_range(present, _WILD_GAP, _WILD_SHARE)
+    ordinary = present[(low <= present) & (present <= high)]
+    wild = len(present) - len(ordinary)
     # A cycle is learnable only if the data span it twice and fall at more than one point of it.
-    cycles = [c for c in _CYCLES if kind == "date" and np.ptp(present) > 2 * c and np.ptp(present % c) > 0]
-    note = ", ".join(filter(None, [order, f"{missing:,} missing" if missing else ""]))
-    scale = float(present.std()) if varies else 1.0
-    return Feature(name, kind, note, float(present.mean()), scale, missing > 0, date_order=order, cycles=cycles)
+    cycles = [c for c in _CYCLES if kind == "date" and high - low > 2 * c and np.ptp(ordinary % c) > 0]
+    note = _joined(order, unit and f"in {unit}", missing and f"{missing:,} missing", wild and f"{wild:,} far out")
+    mean, scale = float(ordinary.mean()), float(ordinary.std()) if high > low else 1.0
+    return Feature(
+        name,
+        "number" if kind == "number" else "date",
+        note,
+        mean,
+        scale,
+        flags_missing=missing + wild > 0,
+        date_order=order,
+        cycles=cycles,
+        low=low,
+        high=high,
+        margin=reach(low, high, mean, scale),
+        flags_wild=wild > 0,
+        unit=unit,
+        of_times=kind == "time",
+    )
 
 
-def _fit_category(name: str, texts: pd.Series) -> Feature:
+def _fit_category(name: str, texts: pd.Series, targets: np.ndarray) -> Feature:
     counts, missing = count_categories(texts), int(texts.isna().sum())
     if len(counts) + bool(missing) < 2:
         return Feature(name, "unused", "constant")
-    kept = [category for category, count in counts.items() if count > 1][:MAX_CATEGORIES]
+    most = min(_MOST_CATEGORIES, max(_USUAL_CATEGORIES, _MOST_CELLS // len(texts)))
+    kept = [category for category, count in counts.items() if count > 1][:most]
     if not kept or (len(counts) > 20 and len(counts) > 0.5 * (len(texts) - missing)):
         return Feature(name, "unused", "an identifier or free text")
-    notes = [f"{len(kept)} values", f"{len(counts) - len(kept):,} rare ones pooled" * (len(counts) > len(kept))]
-    note = ", ".join(filter(None, [*notes, f"{missing:,} missing" if missing else ""]))
+    if len(kept) > _USUAL_CATEGORIES and not _explains(category_codes(texts, kept), targets):
+        kept = kept[:_USUAL_CATEGORIES]  # More would only cost memory, and be memorised.
+    pooled = len(counts) - len(kept)
+    note = _joined(f"{len(kept)} values", pooled and f"{pooled:,} rare ones pooled", missing and f"{missing:,} missing")
     return Feature(name, "category", note, flags_missing=missing > 0, categories=kept)
+
+
+def _explains(codes: np.ndarray, targets: np.ndarray) -> bool:
+    """Whether some target's mean differs between the categories by four standard errors of the F statistic."""
+    frame, codes = pd.DataFrame(targets[codes >= 0], dtype=float), codes[codes >= 0]
+    means, count = frame.groupby(codes).transform("mean"), codes.max() + 1
+    between, within, spare = ((means - frame.mean()) ** 2).sum(), ((frame - means) ** 2).sum(), len(frame) - count
+    error = np.sqrt(2 / (count - 1) + 2 / spare)
+    return bool((between / (count - 1) > (1 + 4 * error) * within / spare).any())
+
+
+def _joined(*notes: str | int | None) -> str:
+    return ", ".join(str(note) for note in notes if note)

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import http.client
 import os
 import urllib.request
 import zlib
@@ -44,7 +45,7 @@ def fetch(name: str) -> Path:
         try:
             with urllib.request.urlopen(f"{address}{file}.gz", timeout=60) as response:
                 content = gzip.decompress(response.read())
-        except (OSError, EOFError, zlib.error) as error:
+        except (OSError, EOFError, zlib.error, http.client.HTTPException) as error:
             raise InputError(f"Could not download {address}{file}.gz ({error}). Give a folder with --data.") from None
         if hashlib.sha256(content).hexdigest() != checksum:
             raise InputError(f"{address}{file}.gz does not match its checksum. Give a folder with --data.")

@@ -9,11 +9,12 @@ import numpy as np
 from pontryagin.data.cells import folded
 from pontryagin.data.encoding import IMAGE_TARGET, Encoding, label_table
 from pontryagin.data.features import Feature, fit_feature
-from pontryagin.data.images import Images
+from pontryagin.data.images import Images, Look
 from pontryagin.data.layout import Expected
 from pontryagin.data.sources import Data, open_source
 from pontryagin.data.table import Spelling, Table
-from pontryagin.data.targets import Target, Task, fit_target, has_value, infer_task
+from pontryagin.data.targets import Target, fit_target, has_value, is_ordinary
+from pontryagin.data.tasks import Task, infer_task
 from pontryagin.errors import InputError
 
 MIN_ROWS = 10
@@ -58,13 +59,16 @@ def split_rows(
     return np.sort(order[held_out:]), np.sort(order[:held_out])
 
 
+def _look_of(encoding: Encoding | None) -> Look | None:
+    return Look(tuple(encoding.image_shape), encoding.pixel_ranges) if encoding and encoding.image_shape else None
+
+
 def open_like(source: Any, encoding: Encoding, spelling: Spelling) -> Data:
     """Open data that is to match an earlier fit. Of a source with a training and a test part, this is the test part."""
     columns: list[Feature | Target] = [*encoding.used, *encoding.targets]
     categories = [c for f in encoding.used for c in f.categories] + [c for t in encoding.targets for c in t.classes]
     known = Expected({folded(c.name) for c in columns if encoding.named}, set(map(folded, categories)))
-    shape = (encoding.image_shape[0], *encoding.image_shape[1:3]) if encoding.image_shape else None
-    opened = open_source(source, spelling, known, shape)  # type: ignore[arg-type]
+    opened = open_source(source, spelling, known, _look_of(encoding))
     data = opened.train if opened.test is None else opened.test
     if isinstance(data, Table):
         data.uses_decimal_comma = encoding.decimal_comma
@@ -72,52 +76,75 @@ def open_like(source: Any, encoding: Encoding, spelling: Spelling) -> Data:
 
 
 def labelled(data: Data, encoding: Encoding) -> Split:
-    x, y = encoding.inputs(data), encoding.labels(data)
+    y, x = encoding.labels(data, checked=True), encoding.inputs(data)
+    encoding.warn_of_unseen_categories(data)
     complete = ~np.isnan(y).any(1)
     if not complete.any():
         raise InputError("No test row has a target. Give test data with the targets filled in.")
     return Split(x[complete], y[complete])
 
 
-def load_problem(source: Any, reading: Reading, seed: int, test_source: Any = None) -> Problem:
-    """Without test data, a share of the rows is held out before anything is fitted."""
-    data, own_test, own_targets = open_source(source, reading.spelling)
+def load_problem(
+    source: Any, reading: Reading, seed: int, test_source: Any = None, fitted: Encoding | None = None
+) -> Problem:
+    """Without test data, a share of the rows is held out before anything is fitted.
+
+    With the encoding that a run `fitted` to the same source, this gives that run's arrays again.
+    """
+    data, own_test, own_targets = open_source(source, reading.spelling, look=_look_of(fitted))
     table = label_table(data, reading.spelling) if isinstance(data, Images) else data
     dropped = [table.column(name) for name in reading.drop]
     last = [name for name in table.names if name not in dropped][-1:]
     names = [table.column(name) for name in reading.targets or own_targets or last]
     if not names or max(Counter(names + list(set(dropped))).values()) > 1:
         raise InputError("A column is named as a target twice, or both as a target and to be dropped. Name it once.")
-    usable = np.flatnonzero(np.all([has_value(table, name) for name in names], 0))
-    if len(usable) < MIN_ROWS:
-        raise InputError(
-            f"Only {len(usable)} rows have {', '.join(map(repr, names))}. Give at least "
-            f"{MIN_ROWS}, or choose another --target."
-        )
-    from_folders = isinstance(data, Images) and data.files is not None
-    tasks = [reading.task or ("classification" if from_folders else infer_task(table, name)) for name in names]
+    usable = _rows_with_targets(table, names)
+    tasks = [t.task for t in fitted.targets] if fitted else [reading.task or _task(data, table, name) for name in names]
+    for name, task in zip(names, tasks, strict=True):
+        if task == "regression":
+            usable = usable[is_ordinary(table, name)[usable]]
     rows, held_out = usable, usable[:0]
     if test_source is None and own_test is None:
         classes = table.texts(names[0]).str.lower().factorize()[0][usable] if tasks[0] == "classification" else None
         count = min(_MAX_HELD_OUT, round(HELD_OUT_SHARE * len(usable)))
         rows, held_out = (usable[part] for part in split_rows(len(usable), count, seed, classes))
-    encoding = Encoding([fit_target(table, name, task, rows) for name, task in zip(names, tasks, strict=True)])
-    if isinstance(data, Images):
-        encoding.image_shape, encoding.columns = list(data.pixels.shape[1:]), [IMAGE_TARGET]
-    else:
-        _fit_features(encoding, data, dropped, rows)
+    if (encoding := fitted) is None:
+        encoding = Encoding([fit_target(table, name, task, rows) for name, task in zip(names, tasks, strict=True)])
+        if isinstance(data, Images):
+            encoding.image_shape, encoding.columns = list(data.pixels.shape[1:]), [IMAGE_TARGET]
+            encoding.pixel_ranges = data.ranges
+        else:
+            _fit_features(encoding, data, dropped, rows)
     x, y = encoding.inputs(data), encoding.labels(data)
     test_data = own_test if test_source is None else open_like(test_source, encoding, reading.spelling)
     test = Split(x[held_out], y[held_out]) if test_data is None else labelled(test_data, encoding)
     return Problem(encoding, Split(x[rows], y[rows]), test, len(table) - len(usable))
 
 
+def _rows_with_targets(table: Table, names: list[str]) -> np.ndarray:
+    if dated := [name for name in names if table.kind(name) == "date"]:
+        raise InputError(f"The target {dated[0]!r} holds dates. Choose another with --target, or turn it into numbers.")
+    rows = np.flatnonzero(np.all([has_value(table, name) for name in names], 0))
+    if len(rows) < MIN_ROWS:
+        raise InputError(
+            f"Only {len(rows)} rows have {', '.join(map(repr, names))}. Give at least "
+            f"{MIN_ROWS}, or choose another --target."
+        )
+    return rows
+
+
+def _task(data: Data, table: Table, name: str) -> Task:
+    """The names of folders are classes, whatever they look like."""
+    return "classification" if isinstance(data, Images) and data.files else infer_task(table, name)
+
+
 def _fit_features(encoding: Encoding, table: Table, dropped: list[str], rows: np.ndarray) -> None:
+    encoding.columns, encoding.named = table.names, table.named
+    targets = encoding.labels(table)[rows]
     others = [name for name in table.names if name not in {target.name for target in encoding.targets}]
     alone = len(set(others) - set(dropped)) == 1
-    encoding.columns, encoding.named = table.names, table.named
     encoding.features = [
-        Feature(name, "unused", "dropped") if name in dropped else fit_feature(table, name, rows, alone)
+        Feature(name, "unused", "dropped") if name in dropped else fit_feature(table, name, rows, targets, alone)
         for name in others
     ]
     encoding.decimal_comma = table.uses_decimal_comma

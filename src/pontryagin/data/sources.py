@@ -10,7 +10,7 @@ import pandas as pd
 
 from pontryagin.data.images import (
     Images,
-    Shape,
+    Look,
     images_from_array,
     is_idx,
     is_image,
@@ -31,8 +31,8 @@ class Source(NamedTuple):
     targets: tuple[str, ...] = ()  # Set where the format itself says which columns they are
 
 
-def open_source(source: Any, spelling: Spelling, known: Expected | None = None, shape: Shape | None = None) -> Source:
-    """`source` is a path, a data frame or an array. `known` and an image `shape` come from an earlier fit."""
+def open_source(source: Any, spelling: Spelling, known: Expected | None = None, look: Look | None = None) -> Source:
+    """`source` is a path, a data frame or an array. `known` and the images' `look` come from an earlier fit."""
     if not isinstance(source, str | Path):
         if not isinstance(source, pd.DataFrame | dict) and np.ndim(source) > 2:
             return Source(images_from_array(np.asarray(source)))
@@ -43,9 +43,9 @@ def open_source(source: Any, spelling: Spelling, known: Expected | None = None, 
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     if path.is_dir():
-        return _open_folder(path, shape)
+        return _open_folder(path, look)
     if is_image(path):
-        return Source(read_image_files(path, shape))
+        return Source(read_image_files(path, look))
     if is_idx(path):
         return Source(read_idx_images(path))
     if path.suffix.lower() == ".npz":
@@ -53,17 +53,17 @@ def open_source(source: Any, spelling: Spelling, known: Expected | None = None, 
     return Source(read_table(path, spelling, known))
 
 
-def _open_folder(path: Path, shape: Shape | None) -> Source:
+def _open_folder(path: Path, look: Look | None) -> Source:
     entries = {entry.name.lower(): entry for entry in sorted(path.iterdir())}
     if idx := [name for name, entry in entries.items() if is_idx(entry)]:
         tests = [name for name in idx if "t10k" in name or "test" in name]
         trains = [name for name in idx if name not in tests]
         return Source(*(read_idx_images(entries[names[0]]) for names in (trains, tests) if names))  # type: ignore[arg-type]
     if "train" not in entries or not entries["train"].is_dir():
-        return Source(read_image_files(path, shape))
-    train = read_image_files(entries["train"], shape)
+        return Source(read_image_files(path, look))
+    train = read_image_files(entries["train"], look)
     test = next((entries[name] for name in ("test", "val", "valid", "validation") if name in entries), None)
-    return Source(train, read_image_files(test, train.pixels.shape[1:]) if test else None)
+    return Source(train, read_image_files(test, Look(train.pixels.shape[1:], train.ranges)) if test else None)
 
 
 def _open_arrays(path: Path, spelling: Spelling) -> Source:

@@ -7,12 +7,21 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from pontryagin.data import cells
-from pontryagin.data.cells import DateOrder, Decimal, folded
+from pontryagin.data import cells, times
+from pontryagin.data.cells import Decimal, folded
+from pontryagin.data.times import DateOrder
+from pontryagin.data.units import column_unit, split_units
 from pontryagin.errors import InputError
 
-Kind = Literal["empty", "number", "date", "text"]
+Kind = Literal["empty", "number", "date", "time", "text"]
 _FEW_VALUES = 12
+_SAMPLED_ROWS = 5000
+
+
+def name_cells(found: pd.Series) -> str:
+    """For a message: the first few different cells with their rows. `found` is a part of a column."""
+    shown = [f"{str(cell)[:60]!r} in data row {row + 1}" for row, cell in found.drop_duplicates().head(3).items()]
+    return ", ".join(shown) + (f" and {len(found) - len(shown):,} more" if len(found) > len(shown) else "")
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class Table:
     def __init__(self, frame: pd.DataFrame, spelling: Spelling, named: bool = True, separator: str = "") -> None:
         self.frame, self.spelling, self.named = frame.reset_index(drop=True), spelling, named
         self._separator = separator
+        self._kinds: dict[str, Kind] = {}
+        self._plain: dict[str, bool] = {}
         self.uses_decimal_comma = False  # Set by reading a column, or by a run whose own data did
 
     def __len__(self) -> int:
@@ -73,6 +84,8 @@ class Table:
             return text.str.removesuffix(".0").mask(np.isnan(self.numbers(name)))
         own = {marker.lower() for marker in self.spelling.missing}
         missing = text.str.lower().isin(cells.MISSING | own)
+        if own:
+            missing |= text.str.replace(r"[.,]0+$", "", regex=True).isin(set(map(folded, own)))
         if "na" not in own and (code := text == "NA").any() and not missing.all():
             # Among codes such as EU and APAC, NA is North America or Namibia.
             others = text[~missing].dropna()
@@ -80,37 +93,65 @@ class Table:
                 missing &= ~code
         return text.mask(missing)
 
-    def _present(self, name: str) -> pd.Series:
+    def _is_plain(self, name: str) -> bool:
+        """Whether every cell is a plain number, which spares a large clean table all other searches."""
+        if name not in self._plain:
+            self._plain[name] = bool(self.frame[name].astype("str").str.fullmatch(cells.PLAIN_NUMBER).all())
+        return self._plain[name]
+
+    def present(self, name: str) -> pd.Series:
+        """The cells that are not missing, if the column is one of numbers or dates."""
+        if not self.spelling.missing and not self._is_typed_number(name) and self._is_plain(name):
+            return self.frame[name]
         text = self.texts(name).dropna()
         return text[~text.str.fullmatch(cells.NOT_A_NUMBER)]
 
     def kind(self, name: str) -> Kind:
+        if name not in self._kinds:
+            self._kinds[name] = self._find_kind(name)
+        return self._kinds[name]
+
+    def _find_kind(self, name: str) -> Kind:
         if self._is_typed_number(name):
             return "empty" if np.isnan(self.numbers(name)).all() else "number"
-        if (present := self._present(name)).empty:
+        if (present := self.present(name)).empty:
             return "text" if self.texts(name).nunique() > 1 else "empty"
-        if present.str.fullmatch(cells.PLAIN_NUMBER).all():
+        if self._is_plain(name) or present.str.fullmatch(cells.PLAIN_NUMBER).all() or self.unit(name):
             return "number"
         numeric = cells.look_like_numbers(present)
         # A few numbers beside a word, as in "1, 2, 3, more", are categories. Many are a measurement with a stray cell.
         measured = present[numeric].nunique() > _FEW_VALUES or present[numeric].str.contains("[.,]").any()
-        if numeric.all() or (numeric.mean() > 0.8 and measured):
+        if numeric.all() or (measured and (numeric | present.str.match(cells.BOUND)).mean() > 0.8):
             return "number"
-        return "date" if cells.look_like_dates(present).mean() > 0.8 else "text"
+        if times.look_like_times(present).mean() > 0.8:
+            return "time"
+        return "date" if times.look_like_dates(present).mean() > 0.8 else "text"
 
-    def numbers(self, name: str) -> np.ndarray:
-        """The column as float64, with NaN where it is missing."""
+    def unit(self, name: str) -> str:
+        """What follows the numbers in the column, if anything does."""
+        if self._is_typed_number(name) or self._is_plain(name):
+            return ""
+        present = self.present(name)
+        return column_unit(present.iloc[:: 1 + len(present) // _SAMPLED_ROWS], _FEW_VALUES)
+
+    def numbers(self, name: str, unit: str | None = None) -> np.ndarray:
+        """The column as float64, with NaN where it is missing. Cells may carry `unit`, by default the column's own."""
         if self._is_typed_number(name):
             values = self.frame[name].to_numpy(np.float64, na_value=np.nan, copy=True)
         else:
-            present, values = self._present(name), np.full(len(self), np.nan)
+            present, values = self.present(name), np.full(len(self), np.nan)
+            if unit := self.unit(name) if unit is None else unit:
+                amounts, units = split_units(present)
+                self._refuse_strays(name, present, units.isin([unit, ""]), f"number of {unit}")
+                present = amounts
             values[present.index] = self._parse(name, present)
         markers = pd.to_numeric([marker.replace(",", ".") for marker in self.spelling.missing], errors="coerce")
         values[np.isinf(values) | np.isin(values, markers)] = np.nan
         return values
 
     def _parse(self, name: str, present: pd.Series) -> np.ndarray:
-        if present.str.fullmatch(cells.PLAIN_NUMBER).all() and self.spelling.decimal != "comma":
+        plain = self._is_plain(name) or present.str.fullmatch(cells.PLAIN_NUMBER).all()
+        if plain and self.spelling.decimal != "comma":
             might_be_thousands = present.str.fullmatch(r"[+-]?(?:\d{1,3}|[1-9]\d{0,2}\.\d{3})").all()
             if not might_be_thousands or "comma" not in self._proven_decimals:
                 return cells.plain_floats(present)
@@ -137,7 +178,7 @@ class Table:
         proven: set[Decimal] = set()
         for name in self.names:
             if not self._is_typed_number(name):
-                bare = cells.bare_numbers(self.frame[name].head(5000).astype("str").dropna())
+                bare = cells.bare_numbers(split_units(self.frame[name].head(_SAMPLED_ROWS).astype("str").dropna())[0])
                 point, comma = cells.spellings(bare)
                 if (point | comma).sum() > 0.5 * (bare != "").sum():
                     proven |= {"point"} if (point & ~comma).any() else set()
@@ -148,17 +189,20 @@ class Table:
     def _refuse_strays(name: str, present: pd.Series, understood: pd.Series | np.ndarray, kind: str) -> None:
         if len(strays := present[~understood]):
             raise InputError(
-                f"{strays.iloc[0][:60]!r} in data row {strays.index[0] + 1} of column {name!r} is not a {kind}. "
-                "Correct it, or name it with --missing."
+                f"Column {name!r} holds what is not a {kind}: {name_cells(strays)}. "
+                "Correct such cells, or name them with --missing."
             )
 
-    def days(self, name: str, usual_order: DateOrder | None = None) -> tuple[np.ndarray, DateOrder | None]:
-        """The column as days since 1970, and the order of day and month that it was read with."""
-        present, values = self._present(name), np.full(len(self), np.nan)
+    def days(
+        self, name: str, usual_order: DateOrder | None = None, of_times: bool = False
+    ) -> tuple[np.ndarray, DateOrder | None]:
+        """The column as days, which for dates count from 1970, and the order of day and month that it was read with."""
+        present, values = self.present(name), np.full(len(self), np.nan)
         codes, distinct = present.factorize()
         distinct = pd.Series(distinct, dtype="str")
-        order = self.spelling.dates or cells.date_order(distinct, name, usual_order)
-        days = np.where(cells.look_like_dates(distinct), cells.to_days(distinct, order), np.nan)[codes]
-        self._refuse_strays(name, present, ~np.isnan(days), "date")
+        order = self.spelling.dates or times.date_order(distinct, name, usual_order)
+        days = times.to_days(distinct, order)
+        days = np.where(np.isnan(days), times.serials_to_days(distinct, of_times), days)[codes]
+        self._refuse_strays(name, present, ~np.isnan(days), "time such as 1:30:00" if of_times else "date")
         values[present.index] = days
         return values, order

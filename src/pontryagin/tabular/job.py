@@ -5,14 +5,17 @@ import os
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from pontryagin.data.cells import folded
 from pontryagin.data.problem import Problem, Reading, load_problem
 from pontryagin.models.packed import float_size, packed_bytes
-from pontryagin.tabular.recipe import Recipe, train
+from pontryagin.tabular.recipe import Recipe, Trained, train
 from pontryagin.tabular.run_folder import SavedRun, is_run, load_run, write_run
 from pontryagin.tabular.scores import held_out_scores, outputs_of
 from pontryagin.tabular.workspace import Workspace
@@ -26,6 +29,40 @@ def data_fingerprint(problem: Problem) -> str:
     for array in (*problem.train, *problem.test):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
+
+
+def _path_from(folder: Path, path: Path) -> str:
+    """Relative, so that a run and its data can move together. On Windows no relative path leads to another drive."""
+    try:
+        return Path(os.path.relpath(path.resolve(), folder)).as_posix()
+    except ValueError:
+        return path.resolve().as_posix()
+
+
+def _order_classes_as_text(problem: Problem) -> None:
+    """A fit that version 1 began has its outputs in that order."""
+    for column, target in enumerate(problem.encoding.targets):
+        ordered = sorted(target.classes, key=folded)
+        places = np.array([ordered.index(label) for label in target.classes])
+        for codes in (problem.train.y[:, column], problem.test.y[:, column]) if ordered else ():
+            codes[codes >= 0] = places[codes[codes >= 0].astype(int)]
+        target.classes = ordered
+
+
+def _results(problem: Problem, trained: Trained) -> dict[str, Any]:
+    return {
+        "columns": [dict(zip(("name", "read_as", "detail"), row, strict=True)) for row in problem.encoding.describe()],
+        "rows": {
+            "train": len(problem.train.x),
+            "held_out": len(problem.test.x),
+            "no_target": problem.rows_without_target,
+        },
+        "validation_losses": trained.validation_losses,
+        "chosen": str(trained.chosen),
+        "members": len(trained.runs),
+        "steps": trained.runs[0].steps,
+        "scores": [asdict(score) for score in held_out_scores(problem, outputs_of(trained.model, problem.test.x))],
+    }
 
 
 def fit_to_folder(
@@ -44,57 +81,50 @@ def fit_to_folder(
     began, recipe = time.perf_counter(), replace(recipe, method=method_name(recipe.method))
     recipe.weight_set()  # Refuses a bad choice before the data is read.
     workspace, team = Workspace(output), Team(place := usable_device(device))
-    workspace.check(overwrite, resume)
-    problem = load_problem(source, reading, recipe.seed, test)
-    paths = {
-        name: path and os.path.relpath(path.resolve(), workspace.output)
-        for name, path in (("path", source), ("test", test))
-    }
-    data = {**paths, "sha256": data_fingerprint(problem), **asdict(reading)}
-    fingerprint = hashlib.sha256(repr((data["sha256"], problem.encoding, recipe)).encode()).hexdigest()
-    if resume and is_run(output):
-        if (done := load_run(output)).summary["fingerprint"] == fingerprint:
-            if team.leads:
+    with workspace.locked() if team.leads else nullcontext():
+        workspace.check(overwrite, resume)
+        problem = load_problem(source, reading, recipe.seed, test)
+        if resume and (stopped := workspace.stopped()) and stopped.version == 1:
+            _order_classes_as_text(problem)
+        paths = {"path": _path_from(workspace.output, source), "test": test and _path_from(workspace.output, test)}
+        data = {**paths, "sha256": data_fingerprint(problem), **asdict(reading)}
+        fingerprint = hashlib.sha256(repr((data["sha256"], problem.encoding, recipe)).encode()).hexdigest()
+        if resume and is_run(output):
+            if (done := load_run(output)).summary["fingerprint"] == fingerprint:
+                if team.leads:
+                    workspace.discard()
+                return done if team.leads else None
+            workspace.check(overwrite, resume=False)
+        team.agree(0)
+        if team.leads:
+            on_read(problem)
+            workspace.open(fingerprint, resume)
+        team.agree(0)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Training diverged")  # The recipe raises an error that says so.
+                trained = train(problem, recipe, place, workspace.folder / "checkpoints")
+        except ValueError:
+            if team.leads and not resume:
                 workspace.discard()
-            return done if team.leads else None
-        workspace.check(overwrite, resume=False)
-    team.agree(0)
-    if team.leads:
-        on_read(problem)
-        workspace.open(fingerprint, resume)
-    team.agree(0)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Training diverged")  # The recipe raises an error that says so.
-            trained = train(problem, recipe, place, workspace.folder / "checkpoints")
-    except ValueError:
-        if team.leads and not resume:
-            workspace.discard()
-        raise
-    if not team.leads:
-        team.agree(0)  # A process that failed on its way out would take the leader, and the run, with it.
-        return None
-    summary = {
-        "data": data,
-        "recipe": asdict(recipe),
-        "fingerprint": fingerprint,
-        "columns": [dict(zip(("name", "read_as", "detail"), row, strict=True)) for row in problem.encoding.describe()],
-        "rows": {
-            "train": len(problem.train.x),
-            "held_out": len(problem.test.x),
-            "no_target": problem.rows_without_target,
-        },
-        "validation_losses": trained.validation_losses,
-        "chosen": str(trained.chosen),
-        "members": len(trained.runs),
-        "steps": trained.runs[0].steps,
-        "scores": [asdict(score) for score in held_out_scores(problem, outputs_of(trained.model, problem.test.x))],
-        "bytes": {"stored": len(packed_bytes(trained.model)), "as_float": float_size(trained.model)},
-        "seconds": time.perf_counter() - began,
-    }
-    histories = [member.history for member in trained.runs]
-    run = SavedRun(trained.model, trained.chosen.architecture, problem.encoding, reading.spelling, summary, histories)
-    write_run(run, workspace.fresh_draft())
-    workspace.publish(overwrite)
-    team.agree(0)
-    return run
+            raise
+        if not team.leads:
+            team.agree(0)  # A process that failed on its way out would take the leader, and the run, with it.
+            return None
+        weights = packed_bytes(trained.model)
+        summary = {
+            "data": data,
+            "recipe": asdict(recipe),
+            "fingerprint": fingerprint,
+            **_results(problem, trained),
+            "bytes": {"stored": len(weights), "as_float": float_size(trained.model)},
+            "seconds": time.perf_counter() - began,
+        }
+        histories = [member.history for member in trained.runs]
+        run = SavedRun(
+            trained.model, trained.chosen.architecture, problem.encoding, reading.spelling, summary, histories
+        )
+        write_run(run, weights, workspace.fresh_draft())
+        workspace.publish(overwrite)
+        team.agree(0)
+        return run

@@ -1,8 +1,6 @@
 """A trained run on disk: `run.json`, `weights.safetensors`, `history.json` and `curves.png`."""
 
 import hashlib
-import json
-import warnings
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,17 +12,18 @@ from pontryagin.data.images import Images
 from pontryagin.data.problem import open_like
 from pontryagin.data.table import Spelling
 from pontryagin.errors import InputError
-from pontryagin.files import write_json
+from pontryagin.files import errors_naming, finite_json, replaced_atomically
 from pontryagin.models.networks import Architecture, Ensemble
-from pontryagin.models.packed import load_packed, save_packed
+from pontryagin.models.packed import load_packed
+from pontryagin.tabular.memory import is_out_of_memory
+from pontryagin.tabular.run_record import HISTORY, RECORD, read_record, write_record
 from pontryagin.tabular.scores import outputs_of
 from pontryagin.training.run import History, Run
 
-FORMAT = "pontryagin-run"
-RUN_VERSION = 1
-_WEIGHTS = "weights.safetensors"
-RUN_FILES = ("run.json", "history.json", "curves.png", _WEIGHTS)
+_WEIGHTS, _CURVES = "weights.safetensors", "curves.png"
+RUN_FILES = (RECORD, HISTORY, _CURVES, _WEIGHTS)
 REPORT = "report.html"
+_OTHER_FORMATS = {".xlsx", ".xls", ".parquet", ".npz", ".json", ".png", ".pdf", ".gz", ".bz2", ".xz", ".zip"}
 
 
 @dataclass
@@ -50,9 +49,8 @@ class SavedRun:
         """
         given = Spelling(**spelling)
         opened = open_like(data, self.encoding, replace(given, missing=(*self.spelling.missing, *given.missing)))
-        for message in self.encoding.unseen_categories(opened):
-            warnings.warn(message, stacklevel=2)
         predictions = self.encoding.decode(outputs_of(self.model, self.encoding.inputs(opened)))
+        self.encoding.warn_of_unseen_categories(opened)
         if isinstance(opened, Images) and opened.files:
             predictions.insert(0, "file", opened.files)
         return predictions.set_axis(data.index) if isinstance(data, pd.DataFrame) else predictions
@@ -63,60 +61,64 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def write_run(run: SavedRun, folder: Path) -> None:
-    save_packed(run.model, folder / _WEIGHTS)
-    write_json(run.histories, folder / "history.json", indent=None)
-    Run(run.histories[0]).plot(folder / "curves.png")
+def write_run(run: SavedRun, packed_weights: bytes, folder: Path) -> None:
+    with replaced_atomically(folder / _WEIGHTS) as file:
+        file.write(packed_weights)
+    with errors_naming(folder / _CURVES):
+        Run(run.histories[0]).plot(folder / _CURVES)
     record = {
-        "format": FORMAT,
-        "version": RUN_VERSION,
         "summary": run.summary,
         "architecture": asdict(run.architecture),
         "members": len(run.model.members),
         "spelling": asdict(run.spelling),
         "encoding": run.encoding.as_json(),
-        "weights_sha256": _checksum(folder / _WEIGHTS),
+        "weights_sha256": hashlib.sha256(packed_weights).hexdigest(),
     }
-    write_json(record, folder / "run.json")
+    write_record(record, run.histories, folder)
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / "run.json").is_file() and (folder / _WEIGHTS).is_file()
+    return (folder / RECORD).is_file() and (folder / _WEIGHTS).is_file()
 
 
 def load_run(folder: str | Path) -> SavedRun:
     """Open a folder that `pontryagin fit` wrote."""
     folder = Path(folder)
-    if not (folder / "run.json").is_file():
+    if not (folder / RECORD).is_file():
         raise InputError(
             f"{folder} is not a run folder: it has no run.json. Give the folder that `pontryagin fit -o` wrote."
         )
     damaged = f"The run folder {folder} is damaged: {{}}. Restore it from a copy, or fit again."
     try:
-        record = json.loads((folder / "run.json").read_bytes())
-        if record["format"] == FORMAT and record["version"] > RUN_VERSION:
-            raise InputError(f"The run in {folder} has format {record['version']}. Upgrade pontryagin to open it.")
+        record, histories = read_record(folder)
         if _checksum(folder / _WEIGHTS) != record["weights_sha256"]:
             raise InputError(damaged.replace("{}", f"{_WEIGHTS} does not match its checksum"))
         encoding, architecture = Encoding.from_json(record["encoding"]), Architecture(**record["architecture"])
+        spelling = Spelling(**record["spelling"])
+        # Version 1 has no checksum, and a default would stand in for a key that it has lost.
+        for key, part in (("encoding", encoding), ("architecture", architecture), ("spelling", spelling)):
+            if finite_json(asdict(part)) != record[key]:
+                raise KeyError(key)
         shape, outputs = tuple(encoding.image_shape or [encoding.input_width]), sum(t.width for t in encoding.targets)
         model = Ensemble([architecture.build(shape, outputs) for _ in range(record["members"])])
         load_packed(model, folder / _WEIGHTS)
-        spelling = Spelling(**record["spelling"])
-        histories = json.loads((folder / "history.json").read_bytes())
         return SavedRun(model.eval(), architecture, encoding, spelling, record["summary"], histories)
     except InputError:
         raise
     except FileNotFoundError as error:
         raise InputError(damaged.replace("{}", f"{Path(error.filename).name} is missing")) from None
-    except (ValueError, KeyError, TypeError, RuntimeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(damaged.replace("{}", "run.json or history.json is not as it was written")) from error
 
 
-def check_output(output: Path, suffix: str, folder: Path, data: Path | None) -> None:
-    """Refuse a name that would destroy a part of the run or its data, or that promises another format."""
+def check_output(output: Path, suffix: str, folder: Path, data: Path | None, overwrite: bool) -> None:
+    """Refuse a name that promises another format, replaces a file unasked, or is the run's or its data's."""
     kept = [*(folder / name for name in RUN_FILES), *load_run(folder).data_paths(folder), data]
     if output.is_dir() or any(path and path.is_file() and output.exists() and output.samefile(path) for path in kept):
         raise InputError(f"{output} is a folder, the data or a part of the run. Choose another -o.")
-    if output.suffix.lower() in (".xlsx", ".xls", ".parquet", ".npz", ".json", ".png", ".pdf"):
+    if output.suffix.lower() in _OTHER_FORMATS:
         raise InputError(f"{output} would not be what its name says. Choose an -o that ends in {suffix}.")
+    if output.is_file() and output.stat().st_size and not overwrite:  # A shell's `>` and mktemp leave an empty file.
+        raise InputError(f"{output} exists. Choose another -o, or pass --overwrite.")

@@ -22,9 +22,9 @@ def _held_out(run: SavedRun, folder: Path) -> Split:
     """A run folder holds none of the user's rows, so they are read again from where the fit found them."""
     data = run.summary["data"]
     source, test = run.data_paths(folder)
-    if source.exists() and (test is None or test.exists()):
+    if all(path is None or path.is_file() or path.is_dir() for path in (source, test)):  # A pipe is read only once.
         reading = Reading(tuple(data["targets"]), tuple(data["drop"]), data["task"], run.spelling)
-        problem = load_problem(source, reading, run.summary["recipe"]["seed"], test)
+        problem = load_problem(source, reading, run.summary["recipe"]["seed"], test, run.encoding)
         if data_fingerprint(problem) == data["sha256"]:
             return problem.test
     raise InputError(

@@ -2,11 +2,22 @@
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
+
+import filelock
 
 from pontryagin.errors import InputError
 from pontryagin.files import write_json
 from pontryagin.tabular.run_folder import REPORT, RUN_FILES, is_run
+from pontryagin.tabular.run_record import RUN_VERSION
+
+
+class Stopped(NamedTuple):
+    fingerprint: str
+    version: int = 1
 
 
 class Workspace:
@@ -16,6 +27,24 @@ class Workspace:
         self.finished = self.folder / "finished"
         self._marker = self.folder / "fit.json"
         self._shown = output
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps a second fit out of the folder. The system frees the lock however this process ends."""
+        path = self.output.parent / f".{self.output.name}.lock"
+        made = [folder for folder in path.parents if not folder.exists()]
+        try:
+            lock = filelock.FileLock(path).acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"Another fit is writing to {self._shown}. Wait for it, or choose another -o.") from None
+        with lock:
+            try:
+                yield
+            finally:
+                with suppress(OSError):  # A folder that holds a run stays. On Windows, filelock removes its own file.
+                    path.unlink()
+                    for folder in made:
+                        folder.rmdir()
 
     def _occupied(self) -> bool:
         return self.output.is_file() or (self.output.is_dir() and any(self.output.iterdir()))
@@ -33,15 +62,25 @@ class Workspace:
         if self._marker.exists() and not (overwrite or resume):
             raise InputError(f"An unfinished fit of {self._shown} exists. Pass --resume to carry on, or --overwrite.")
 
+    def stopped(self) -> Stopped | None:
+        """The fit that was begun here and not finished, if there is one."""
+        try:
+            return Stopped(**json.loads(self._marker.read_bytes()))
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError):
+            raise InputError(f"{self._marker} is damaged. Pass --overwrite in place of --resume.") from None
+
     def open(self, fingerprint: str, resume: bool) -> None:
-        if resume and self._marker.exists():
-            if json.loads(self._marker.read_bytes())["fingerprint"] != fingerprint:
-                raise InputError(
-                    f"The unfinished fit of {self._shown} has other data or options. Repeat those, or drop --resume."
-                )
-            return
-        self.discard()
-        write_json({"fingerprint": fingerprint}, self._marker)
+        if not resume or (stopped := self.stopped()) is None:
+            self.discard()
+            write_json(Stopped(fingerprint, RUN_VERSION)._asdict(), self._marker)
+        elif stopped.fingerprint != fingerprint:
+            upgraded = ", or another version read its data differently" if stopped.version != RUN_VERSION else ""
+            raise InputError(
+                f"The unfinished fit of {self._shown} has other data or options{upgraded}. "
+                "Repeat those, or pass --overwrite in place of --resume."
+            )
 
     def discard(self) -> None:
         """Remove what a fit writes here, and nothing else."""
