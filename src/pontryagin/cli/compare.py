@@ -11,7 +11,7 @@ from pontryagin.cli.fit import describe
 from pontryagin.comparison.side_by_side import DEFAULT_METHODS
 from pontryagin.data.problem import load_problem
 from pontryagin.errors import InputError
-from pontryagin.files import write_json
+from pontryagin.files import errors_naming, write_json
 from pontryagin.tabular.recipe import Recipe
 from pontryagin.training.devices import usable_device
 
@@ -54,4 +54,5 @@ def compare(
     echo(json.dumps(comparison.as_json(), indent=1) if as_json else f"\n{comparison}")
     if output is not None:
         write_json(comparison.as_json(), output / "comparison.json")
-        comparison.plot(output / "comparison.png")
+        with errors_naming(output / "comparison.png"):
+            comparison.plot(output / "comparison.png")

@@ -1,10 +1,13 @@
 """The entry point, which turns the errors that a user can mend into one line."""
 
+import errno
+import functools
+import io
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,11 +16,30 @@ from pontryagin.cli.fit import fit
 from pontryagin.cli.inspect import inspect
 from pontryagin.cli.predict import predict
 from pontryagin.cli.reproduce import reproduce
+from pontryagin.errors import InputError
 from pontryagin.report.text import printable
+from pontryagin.tabular.memory import is_out_of_memory
+
+
+def _reporting_memory(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            subject = arguments.get("data") or arguments.get("run") or arguments["name"]
+            raise InputError(
+                f"{subject}: not enough memory. Use fewer rows or columns, or a smaller network or batch."
+            ) from None
+
+    return run
+
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (fit, predict, compare, inspect, reproduce):
-    app.command()(command)
+    app.command()(_reporting_memory(command))
 
 
 def _show_version(asked: bool) -> None:
@@ -34,6 +56,8 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected on Windows, it has a code page that lacks most letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: typer.echo(printable(f"warning: {message}"), err=True)
@@ -41,9 +65,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (ValueError, FloatingPointError) as error:
         message = str(error)
     except OSError as error:
-        message = (
-            f"{error.filename}: {error.strerror}. Check the path and its permissions." if error.filename else str(error)
-        )
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space, or write elsewhere" if full else "Check the path and its permissions"
+        message = f"{error.filename}: {error.strerror}. {remedy}." if error.filename else str(error)
     else:
         return
     typer.echo(printable(f"error: {message}"), err=True)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
+from pontryagin.files import errors_naming
 from pontryagin.report.text import aligned
 from pontryagin.studies.catalogue import STUDIES, run_study
 from pontryagin.studies.outcome import Settings
@@ -29,5 +30,6 @@ def reproduce(
     echo(outcome)
     if quick:
         echo("\nThis was a quick run, too short for its verdicts to count.")
-    outcome.save(output, name, settings)
+    with errors_naming(output):
+        outcome.save(output, name, settings)
     echo(f"\nWrote {output / name}.png and .json.")
