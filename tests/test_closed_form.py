@@ -8,9 +8,11 @@ from torch import nn
 
 import pontryagin as pt
 from pontryagin.control.layers import find_affine_layers
-from pontryagin.control.moments import layout_of, measure
 from pontryagin.control.recorder import Recorder
-from pontryagin.maximisers.closed_form import input_scales, inverse_factor, maximise
+from pontryagin.curvature.blocks import layout_of
+from pontryagin.curvature.factor import Factor, input_scales
+from pontryagin.curvature.moments import measure
+from pontryagin.maximisers.closed_form import maximise
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -21,10 +23,10 @@ def random_blocks(count, size):
 
 
 def factors(g, a, epsilon):
-    scales = input_scales(a, 1)
-    left, _ = inverse_factor(g, torch.full((len(g),), epsilon), None)
-    right, _ = inverse_factor(a, torch.full((len(a),), epsilon), scales)
-    return left, right, torch.diag(scales.flatten())
+    left, right = Factor(g, torch.empty_like(g), 1, scaled=False), Factor(a, torch.empty_like(a), 1, scaled=True)
+    for factor in (left, right):
+        assert not factor.invert(torch.full((len(factor.moment),), epsilon)).any()
+    return left, right, torch.diag(input_scales(a, 1).flatten())
 
 
 @pytest.mark.parametrize("epsilon", [1.0, 1e-3])
@@ -101,7 +103,7 @@ def test_patches_times_costates_equal_autograds_gradient(build, shape):
 def test_a_step_moves_the_output_by_at_most_its_radius(build, shape):
     module, x = build(), torch.randn(shape)
     optimizer, before = pt.FastEMSA(module, lr=0.1, norm="rms"), module(x).detach()
-    radius = 0.1 * 0.4 * optimizer._pace.trust * min(1, before.numel() / len(module.weight) / 128) ** 0.5
+    radius = 0.1 * optimizer._control.trust * min(1, before.numel() / len(module.weight) / 64) ** 0.5
     (module(x) * (weights := torch.randn_like(before))).sum().backward()
     optimizer.step()
     change = module(x) - before
@@ -134,9 +136,22 @@ def test_moments_of_a_large_batch_are_estimated_from_a_bounded_sample():
     module(x).square().mean().backward()
     assert len(recorder.samples[layer].calls.inputs) == 1024
     rows = F.pad(x.view(-1, 3), (0, 1), value=1)
-    estimate = measure(recorder.samples[layer], layout_of(layer, biased=True)).inputs[0]
+    estimate = measure(recorder.samples[layer], layout_of(layer, biased=True), torch.ones(())).inputs[0]
     exact = rows.T @ rows / len(rows)
     assert (estimate - exact).norm() < 0.1 * exact.norm()
+
+
+def test_moments_fed_by_gradients_find_the_two_sides_of_their_covariance():
+    g, a = (random_blocks(1, size)[0].diag().sqrt().diag() + 0.3 for size in (4, 6))
+    weight = nn.Parameter(torch.zeros(4, 6))
+    optimizer, found = pt.FastEMSA([weight], lr=0), []
+    for _ in range(900):
+        weight.grad = torch.linalg.cholesky(g) @ torch.randn(4, 6) @ torch.linalg.cholesky(a).T
+        optimizer.step()
+        found.append([optimizer.state[weight][f"{side}_moment"][0].clone() for side in ("costate", "input")])
+    for truth, samples in zip((g, a), zip(*found, strict=True), strict=True):
+        wanted = truth / truth.diag().mean()
+        assert (torch.stack(samples).mean(0) - wanted).norm() < 0.15 * wanted.norm()
 
 
 def test_stacked_layers_move_as_they_would_alone():
@@ -149,6 +164,6 @@ def test_stacked_layers_move_as_they_would_alone():
             optimizer.zero_grad()
             F.mse_loss(model(x), x[:, :1].sin()).backward()
             optimizer.step()
-        assert len(optimizer._arrangement.stacks) == (6 if separate else 3)
+        assert len(optimizer._arrangement.rules) == (6 if separate else 3)
         ends.append(flat(model))
     torch.testing.assert_close(*ends)

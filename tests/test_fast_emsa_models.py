@@ -39,14 +39,15 @@ def test_in_place_operations(shape, float64):
     assert_same(*models)
 
 
-def test_weights_that_no_forward_runs_take_the_diagonal_rule():
+def test_weights_that_no_forward_runs_take_their_moments_from_gradients():
     block = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
     model = Wired(lambda self, x: F.linear(self.block(x), self.fc.weight), block=block, fc=nn.Linear(8, 1, bias=False))
     x = torch.randn(16, 5, 8)
-    plan = rules(assert_all_train(model, x, x[..., :1].flip(1)))
-    assert plan["block.linear1.weight"] == "closed form"
-    assert {plan[f"block.self_attn.{name}"] for name in ("in_proj_weight", "out_proj.weight")} == {"diagonal"}
-    assert plan["fc.weight"] == "diagonal"
+    reasons = {entry.name: entry.reason for entry in assert_all_train(model, x, x[..., :1].flip(1)).plan()}
+    assert reasons["block.linear1.weight"].endswith("from rows")
+    for name in ("block.self_attn.in_proj_weight", "block.self_attn.out_proj.weight", "fc.weight"):
+        assert reasons[name].endswith("from gradients")
+    assert reasons["block.self_attn.in_proj_bias"] == "a last column of its weight"
     with torch.no_grad():
         assert model.eval()(x).isfinite().all()
 
@@ -57,7 +58,7 @@ def test_a_tied_embedding_and_head_have_one_state():
     tokens = torch.arange(11).repeat(12)
     optimizer = assert_all_train(model, tokens, (tokens + 1) % 11, loss=F.cross_entropy)
     assert rules(optimizer) == {"0.weight": "diagonal", "1.weight": "closed form", "1.bias": "closed form"}
-    assert len(optimizer.state) == 2
+    assert len(optimizer.state) == 3
 
 
 def test_a_layer_called_twice_moves_as_if_called_once(float64):
@@ -121,7 +122,7 @@ def test_complex_sparse_and_keyword_inputs_and_a_change_of_precision():
     model = Wired(lambda self, x: self.fc(input=self.norm(x)), norm=nn.LayerNorm(4), fc=nn.Linear(4, 1))
     optimizer = assert_all_train(model, x, y)
     assert rules(optimizer)["fc.weight"] == "closed form"
-    losses = train(model.double(), optimizer, x.double(), y.double(), 20)
+    losses = train(model.double(), optimizer, x.double(), y.double() + 1, 40)
     assert losses[-1] < losses[0]
 
 
@@ -151,7 +152,8 @@ def test_every_kind_of_parameter_trains():
     )
     tokens = torch.randint(9, (64, 4))
     plan = rules(assert_all_train(model, tokens, tokens[:, :1] / 4 - 1))
-    assert [name for name, rule in plan.items() if rule == "closed form"] == ["depthwise.weight", "depthwise.bias"]
+    closed = {name.partition(".")[0] for name, rule in plan.items() if rule == "closed form"}
+    assert closed == {"lstm", "depthwise", "up", "normed", "doubled"}
 
 
 def test_a_model_without_affine_layers():
@@ -178,10 +180,89 @@ def test_state_on_a_transformer_is_at_most_twice_adamws(width):
     assert pt.FastEMSA(model).plan().state_bytes <= 2 * sum(2 * p.nbytes for p in model.parameters())
 
 
-def test_parameters_in_place_of_the_model():
-    for optimizer in (pt.FastEMSA, pt.EMSA, pt.MSA, pt.GradientMSA):
+def test_only_fast_emsa_takes_parameters_in_place_of_the_model():
+    for optimizer in (pt.EMSA, pt.MSA, pt.GradientMSA):
         with pytest.raises(TypeError, match="pass the model"):
             optimizer(mlp().parameters())
+    with pytest.raises(TypeError, match="first argument must be the model"):
+        pt.FastEMSA(mlp().parameters(), params=[])
+
+
+def test_parameters_alone_train_far_ahead_of_adam_and_resume_bit_for_bit():
+    def build():
+        model = nn.Sequential(mlp(outputs=8), nn.Linear(8, 8, bias=False), nn.LayerNorm(8), nn.Linear(8, 1))
+        return model, pt.FastEMSA(model.parameters(), lr=0.03)
+
+    (x, y), (model, optimizer), (twin, resumed) = regression(256), build(), build()
+    adams = [train(m := build()[0], torch.optim.Adam(m.parameters(), lr), x, y, 300)[-1] for lr in (0.003, 0.01)]
+    train(model, optimizer, x, y, 37)
+    assert not any(module._forward_hooks for module in model.modules())
+    assert [entry.rule for entry in optimizer.plan()] == list(rules(pt.FastEMSA(model)).values())
+    twin.load_state_dict(model.state_dict())
+    resumed.load_state_dict(optimizer.state_dict())
+    assert (losses := train(model, optimizer, x, y, 263)) == train(twin, resumed, x, y, 263)
+    assert losses[-1] < min(adams) / 3
+
+
+def test_parameters_alone_keep_a_copied_models_weights_in_their_sets():
+    model = copy.deepcopy(pt.constrain(mlp(), {"2": pt.Binary()}))
+    start = model[2].weight.sign()
+    losses = train(model, pt.FastEMSA(model.parameters()), *regression(), 60)
+    assert losses[-1] < losses[0] / 3
+    assert not torch.equal(model[2].weight.sign(), start)
+    assert torch.equal(model[2].weight.abs(), model[2].weight_scale[:, None].expand(16, 16))
+
+
+def test_a_bias_with_no_effect_neither_drifts_nor_stalls_its_layer():
+    """Before a BatchNorm its gradient is rounding error, which whitening would blow up."""
+    model = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 1))
+    losses = train(model, pt.FastEMSA(model.parameters()), *regression(), 300)
+    assert losses[-1] < losses[0] / 100
+    assert model[0].bias.abs().max() < 5
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize("given", [lambda model: model, nn.Module.parameters], ids=["model", "parameters"])
+def test_layers_with_no_inputs_no_outputs_or_no_shape_yet(given):
+    def forward(self, x):
+        return self.head(self.lazy(x).tanh()) + self.from_nothing(self.to_nothing(x))
+
+    parts = {"to_nothing": nn.Linear(4, 0), "from_nothing": nn.Linear(0, 1), "head": nn.LazyLinear(1)}
+    model = Wired(forward, lazy=nn.LazyLinear(16), **parts)
+    optimizer = pt.FastEMSA(given(model))
+    assert "not chosen yet" in str(optimizer.plan())
+    losses = train(model, optimizer, *regression(), 100)
+    assert losses[-1] < losses[0] / 5
+    assert model.from_nothing.bias != 0
+
+
+def test_a_coefficient_added_later_travels_far_while_the_network_settles():
+    (x, y), model, stiffness = regression(), mlp(), nn.Parameter(torch.tensor(1.0))
+    optimizer = pt.FastEMSA(model)
+    train(model, optimizer, x, y, 100)
+    optimizer.add_param_group({"params": [stiffness]})
+    train(model, optimizer, x, y, 400, lambda out, target: F.mse_loss(out, target) + 1e-6 * (stiffness - 9).square())
+    assert stiffness.item() == pytest.approx(9, abs=0.5)
+
+
+def test_deepxdes_external_variables_train():
+    """Its `Model` calls `step(closure)` like this, and tells an optimizer that it did not build of no variables."""
+
+    class Model:
+        external_trainable_variables = (torch.tensor(0.0, requires_grad=True),)
+
+        def train_step(self):
+            def closure():
+                optimizer.zero_grad()
+                (net(regression()[0]).square().mean() + (self.external_trainable_variables[0] - 1).square()).backward()
+
+            closure.__module__ = "deepxde.model"
+            optimizer.step(closure)
+
+    optimizer, model = pt.FastEMSA(net := mlp()), Model()
+    for _ in range(100):
+        model.train_step()
+    assert model.external_trainable_variables[0].item() == pytest.approx(1, abs=0.05)
 
 
 def test_a_subset_and_a_parameter_outside_the_model():

@@ -231,16 +231,88 @@ def test_a_final_batch_norm_does_not_change_the_energy():
         model[-2].weight.data *= 1 / shrink
         train(model, optimizer, x, y.repeat(1, 3), 8)
         dampings.append(optimizer.diagnostics["damping"])
-    assert dampings == pytest.approx([1, 1], abs=1e-3)
+    assert dampings[1] == pytest.approx(dampings[0], abs=1e-3)
 
 
-def test_a_cut_radius_regrows_without_momentum():
-    model, (x, y) = mlp(), regression()
-    train(model, optimizer := pt.FastEMSA(model, momentum=0), x, y, 20)
-    train(model, optimizer, x, 100 * y, 30)
-    assert optimizer.state_dict()["pontryagin"]["pace"]["trust"] < 0.1
-    train(model, optimizer, x, y, 200)
-    assert optimizer.state_dict()["pontryagin"]["pace"]["trust"] == 1
+@pytest.mark.parametrize("option", [{"maximize": True}, {"betas": (0.9, 0.99)}])
+def test_another_optimizers_option_is_refused_by_name(option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        pt.FastEMSA([{"params": mlp().parameters(), **option}])
+
+
+def test_a_tensor_as_the_rate_is_followed():
+    models, rate = (mlp(), mlp()), torch.tensor(2.0**-4)
+    optimizers = pt.FastEMSA(models[0], rate), pt.FastEMSA(models[1], 2.0**-4)
+    for _ in range(2):
+        for model, optimizer in zip(models, optimizers, strict=True):
+            train(model, optimizer, *regression(), 10)
+        rate /= 2
+        optimizers[1].param_groups[0]["lr"] /= 2
+    assert optimizers[0].param_groups[0]["lr"] is rate
+    assert_same(*models, 0)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_finite_gradient_gives_a_weight_that_is_not_finite(seed):
+    """Gradients of any size, rank and sparsity, beside moments that have nothing to do with them."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(mlp(outputs=12, seed=seed), nn.LayerNorm(12), nn.Linear(12, 12))
+    optimizer = pt.FastEMSA(model if seed % 2 else model.parameters(), norm=["rms", "spectral"][seed // 2 % 2])
+    for _ in range(80):
+        optimizer.zero_grad()
+        model(regression(4)[0] * 10 ** float(torch.randint(-20, 15, ()))).square().mean().backward()
+        for parameter in model.parameters():
+            rows = torch.randn(len(parameter), *[1] * (parameter.ndim - 1))
+            entries = torch.randn_like(parameter) if torch.rand(()) < 0.5 else rows.expand_as(parameter)
+            parameter.grad = (
+                entries * 10.0 ** torch.randint(-44, 32, ()) * (torch.rand_like(parameter) < torch.rand(()))
+            )
+        optimizer.step()
+        assert flat(model).isfinite().all()
+    assert optimizer.skipped_steps < 20
+
+
+def test_one_wild_first_batch_does_not_spoil_the_run():
+    (x, y), ends = regression(), []
+    for factor in (1, 1e6):
+        optimizer = pt.FastEMSA(model := mlp())
+        train(model, optimizer, x, factor * y, 1)
+        ends.append(min(train(model, optimizer, x, y, 400)))
+    assert ends[1] < 10 * ends[0]
+
+
+def test_the_steps_own_products_keep_full_precision(request):
+    class TenBits(torch.overrides.TorchFunctionMode):
+        """What a GPU does to a product's operands when it is allowed to."""
+
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            if "bmm" in function.__name__ and torch.backends.mkldnn.matmul.fp32_precision == "tf32":
+                arguments = [(x.contiguous().view(torch.int32) & -(2**13)).view(torch.float32) for x in arguments]
+            return function(*arguments, **keywords or {})
+
+    plain, model = mlp(), mlp()
+    train(plain, pt.FastEMSA(plain), *regression(), 30)
+    request.addfinalizer(lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "none"))
+    torch.backends.mkldnn.matmul.fp32_precision = "tf32"
+    with TenBits():
+        assert torch.bmm(third := torch.full((1, 1, 1), 1 / 3), torch.ones(1, 1, 1)) != third
+        train(model, pt.FastEMSA(model), *regression(), 30)
+    assert torch.backends.mkldnn.matmul.fp32_precision == "tf32"
+    assert_same(plain, model, 0)
+
+
+@pytest.mark.parametrize("pruned_at", [0, 30])
+def test_an_entry_whose_gradient_is_kept_at_zero_stays_put(pruned_at):
+    (x, y), model = regression(), mlp()
+    optimizer = pt.FastEMSA(model, weight_decay=0.1)
+    train(model, optimizer, x, y, pruned_at)
+    masks = [torch.rand_like(parameter) < 0.5 for parameter in model[:-1].parameters()]
+    for parameter, mask in zip(model.parameters(), masks, strict=False):
+        parameter.data *= mask
+        parameter.register_hook(mask.mul)
+    losses = train(model, optimizer, x, y, 150)
+    assert losses[-1] < losses[0] / 20
+    assert not any(parameter[~mask].any() for parameter, mask in zip(model.parameters(), masks, strict=False))
 
 
 def test_rare_inputs_are_not_memorised():

@@ -158,7 +158,8 @@ def test_foreign_state_is_refused_and_changes_nothing():
     train(model, optimizer, *regression(), 2)
     train(wider, other, *regression(), 2)
     own = copy.deepcopy(optimizer.state_dict())
-    future = own | {"pontryagin": own["pontryagin"] | {"version": 99}}
+    future = copy.deepcopy(own)
+    future["param_groups"][0]["pontryagin"]["version"] = 99
     adams = torch.optim.Adam(model.parameters()).state_dict()
     for state, message in ((other.state_dict(), "another model"), (future, "Upgrade"), (adams, "not saved by")):
         with pytest.raises(ValueError, match=message):
@@ -294,12 +295,70 @@ def test_compiled_models(make, fullgraph, float64):
     assert_same_as_plain(make, plain_step, wrap=partial(torch.compile, backend="aot_eager", fullgraph=fullgraph))
 
 
-def test_a_model_compiled_before_its_optimizer_still_trains():
+def test_a_model_compiled_before_its_optimizer_is_seen_from_the_second_step():
     torch.compiler.reset()
-    (x, y), model = regression(), torch.compile(mlp(), backend="aot_eager", fullgraph=True)
+    (x, y), model, eager = regression(), torch.compile(mlp(), backend="aot_eager", fullgraph=True), mlp()
     model(x)
-    losses = train(model, pt.FastEMSA(model), x, y, 60)
-    assert losses[-1] < losses[0] / 3
+    optimizers = pt.FastEMSA(model), pt.FastEMSA(eager)
+    ends = [min(train(each, own, x, y, 200)) for each, own in zip((model, eager), optimizers, strict=True)]
+    assert optimizers[0].plan()[0].reason.endswith("from rows")
+    assert ends[0] < 5 * ends[1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("copied", [False, True])
+def test_tracing_and_scripting_while_the_optimizer_lives(copied):
+    (x, y), models = regression(), [mlp(outputs=2).append(nn.BatchNorm1d(2, momentum=0.0)) for _ in range(2)]
+    train(models[0], pt.FastEMSA(models[0]), x, y.repeat(1, 2), 6)
+    optimizer = pt.FastEMSA(model := models[1])
+    for _ in range(2):
+        train(model, optimizer, x, y.repeat(1, 2), 3)
+        own = copy.deepcopy(model) if copied else model
+        for made in (torch.jit.trace(own, x), torch.jit.script(own)):
+            torch.jit.save(made, file := io.BytesIO())
+            torch.testing.assert_close(torch.jit.load(io.BytesIO(file.getvalue()))(x), model(x).detach())
+    assert_same(*models, 0)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_carries_on_bit_for_bit(tmp_path):
+    import torch.distributed.checkpoint as checkpoints
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    def build(seed):
+        model = nn.Sequential(mlp(outputs=8, seed=seed), nn.LayerNorm(8), nn.Linear(8, 1))
+        return model, pt.FastEMSA(model)
+
+    first, second = build(0), build(1)
+    train(*first, *regression(), 25)
+    checkpoints.save(dict(zip(("model", "optimizer"), get_state_dict(*first), strict=True)), checkpoint_id=tmp_path)
+    saved = dict(zip(("model", "optimizer"), get_state_dict(*second), strict=True))
+    checkpoints.load(saved, checkpoint_id=tmp_path)
+    set_state_dict(*second, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
+    assert train(*first, *regression(), 20) == train(*second, *regression(), 20)
+
+
+def test_state_dict_hooks_see_and_may_change_all_of_the_state():
+    optimizer, seen = pt.FastEMSA(model := mlp()), []
+    train(model, optimizer, *regression(), 5)
+    optimizer.register_state_dict_post_hook(lambda _, saved: {"wrapped": saved})
+    other = pt.FastEMSA(twin := copy.deepcopy(model))
+    other.register_load_state_dict_pre_hook(lambda _, saved: saved["wrapped"])
+    other.register_load_state_dict_post_hook(lambda loaded: seen.append(len(loaded.state)))
+    other.load_state_dict(optimizer.state_dict())
+    assert seen == [8]
+    assert train(model, optimizer, *regression(), 20) == train(twin, other, *regression(), 20)
+
+
+def test_a_state_keeps_the_blocks_that_it_was_made_with(monkeypatch):
+    optimizer = pt.FastEMSA(model := mlp(300, width=40))
+    train(model, optimizer, *regression(inputs=300), 5)
+    monkeypatch.setattr("pontryagin.curvature.blocks._SMALLEST_LIMIT", 50)
+    other = pt.FastEMSA(twin := copy.deepcopy(model))
+    assert "6 blocks" in other.plan()[0].reason
+    other.load_state_dict(optimizer.state_dict())
+    assert "3 blocks" in other.plan()[0].reason
+    assert train(model, optimizer, *regression(inputs=300), 9) == train(twin, other, *regression(inputs=300), 9)
 
 
 def test_an_exported_model_holds_nothing_of_ours():

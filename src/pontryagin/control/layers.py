@@ -16,9 +16,13 @@ from torch import Tensor, nn
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
+def working_dtype(parameter: Tensor) -> torch.dtype:
+    return torch.promote_types(parameter.dtype, torch.float32)
+
+
 @dataclass(eq=False)
 class AffineLayer:
-    """One weight, with every module that applies it."""
+    """One weight, with every module that is known to apply it."""
 
     weight: nn.Parameter
     bias: nn.Parameter | None
@@ -108,7 +112,7 @@ def find_affine_layers(model: nn.Module) -> list[AffineLayer]:
         if not all(map(_is_affine, modules)) or any(named.get("weight") is not weight for named in own):
             continue
         kinds = {(_is_transposed_dense(m), isinstance(m, _CONVOLUTIONS), getattr(m, "groups", 1)) for m in modules}
-        if len(kinds) > 1 or weight.is_complex():
+        if len(kinds) > 1 or weight.dtype.is_complex or not (nn.parameter.is_lazy(weight) or weight.numel()):
             continue
         bias = own[0].get("bias")
         if bias is not None and owners[bias] != modules:

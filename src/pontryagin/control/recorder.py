@@ -9,18 +9,16 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from torch.utils.module_tracker import ModuleTracker
 
 from pontryagin.control.compiled import CompiledTap
 from pontryagin.control.final_norm import final_norms, inverse_gain
-from pontryagin.control.hooks import LocalHook
-from pontryagin.control.layers import AffineLayer
+from pontryagin.control.layers import AffineLayer, working_dtype
 from pontryagin.control.rows import Rows, Sample, choose_rows
+from pontryagin.control.scriptable import ScriptableHook, after_layer, before_layer
 
 _WITNESSED_ENTRIES = 4096
-
-
-def working_dtype(parameter: Tensor) -> torch.dtype:
-    return torch.promote_types(parameter.dtype, torch.float32)
+_PASSES = ModuleTracker()
 
 
 @dataclass(eq=False)
@@ -34,7 +32,6 @@ class _Use:
     layer: AffineLayer
     module: nn.Module
     known: Tensor
-    outputs: Tensor
     keys: Tensor
     index: Tensor | None
     count: int
@@ -49,7 +46,7 @@ class _Use:
 
     def reversed(self, gradient: Tensor) -> "_Use":
         call_inputs = self.known if self.call_inputs is None else self.call_inputs
-        sampled = (self.outputs, self.keys, self.index, self.count)
+        sampled = (self.keys, self.index, self.count)
         return _Use(self.layer, self.module, self.far_side(gradient), *sampled, not self.backward, call_inputs)
 
     def rows(self, gradient: Tensor) -> Rows:
@@ -62,7 +59,7 @@ class _Use:
             inputs = inputs / largest
             ratio = (inputs.norm() / self.call_inputs.norm().clamp_min(tiny)).clamp_min(tiny)
             inputs, costates = inputs / ratio, costates * (ratio * largest)
-        return Rows(inputs, costates, self.outputs, self.keys, self.count)
+        return Rows(inputs, costates, self.keys, self.count)
 
 
 class Recorder:
@@ -72,6 +69,7 @@ class Recorder:
         self.sampling = True
         self.salt = 0
         self.follows_derivatives = False
+        self.counted: AffineLayer | None = None  # The one layer that is watched between samplings
         self.saw_empty_batch = False
         self.samples: dict[AffineLayer, Sample] = {}
         self.last_layer: AffineLayer | None = None  # The layer whose costate arrived first
@@ -80,7 +78,7 @@ class Recorder:
         self._rows_run: dict[AffineLayer, int] = {}
         # Held weakly, so that what a pass without weight gradients staged goes with its graph.
         self._staged: dict[AffineLayer, WeakKeyDictionary[_Use, Tensor]] = {}
-        self._layers = layers
+        self._layers, self._heard = layers, False
         # Hooks that only sampling needs are removed after it, since even an idle one costs time.
         self._committing: dict[AffineLayer, RemovableHandle] = {}
         self._aliasing: list[RemovableHandle] = []
@@ -90,13 +88,12 @@ class Recorder:
         self._latest: tuple[AffineLayer, ref[Tensor]] | None = None
         self._inverse_gains: dict[AffineLayer, Tensor] = {}
         for norm in final_norms(model, layers):
-            self._handles.append(norm.register_forward_pre_hook(LocalHook(self._on_norm_input)))
+            self._handles.append(norm.register_forward_pre_hook(ScriptableHook(self._on_norm_input, before_layer)))
         for layer in layers:
             for module in layer.modules:
                 tap = CompiledTap(partial(self._record_compiled, layer, module))
-                on_output = LocalHook(partial(self._on_output, layer, tap))
+                on_output = ScriptableHook(partial(self._on_output, layer, tap), after_layer)
                 self._handles.append(module.register_forward_hook(on_output, prepend=True, with_kwargs=True))
-        self._handles.append(model.register_forward_pre_hook(LocalHook(self._drop_staged)))
 
     @staticmethod
     def witness(layer: AffineLayer) -> Tensor:
@@ -108,9 +105,16 @@ class Recorder:
     def energy(self, layer: AffineLayer) -> Tensor:
         return self.samples[layer].energy(self._inverse_gains.get(layer))
 
-    def most_rows(self, layer: AffineLayer) -> int | None:
-        """A bound on a layer's rows in this step, known on every step: it counts passes with no backward too."""
-        return self._rows_run.get(layer)
+    @property
+    def most_rows(self) -> int | None:
+        """A bound on the rows of the `counted` layer in this step: it counts passes with no backward too."""
+        return self._rows_run.get(self.counted) if self.counted else None
+
+    def wake_compiled_code(self) -> None:
+        """Call when layers have a gradient. Code compiled before the hooks existed ignores them until it recompiles."""
+        if not (self._heard or self._rows_run):
+            torch.compiler.reset()
+        self._heard = True
 
     def clear(self) -> None:
         self.samples, self.last_layer, self.witnessed, self._arrivals = {}, None, None, {}
@@ -124,7 +128,7 @@ class Recorder:
         modules = [m for layer in self._layers for m in layer.modules] if sampling and self.follows_derivatives else []
         self._committing, self._aliasing = (
             {},
-            [m.register_forward_pre_hook(LocalHook(self._alias_input)) for m in modules],
+            [m.register_forward_pre_hook(ScriptableHook(self._alias_input, before_layer)) for m in modules],
         )
         self.sampling, self.salt, self._rows_run, self.saw_empty_batch = sampling, salt, {}, False
 
@@ -133,10 +137,8 @@ class Recorder:
         for handle in self._handles:
             handle.remove()
 
-    def _drop_staged(self, *_: Any) -> None:
-        # Left by a pass that computed no weight gradient, such as the search for an adversarial input.
-        if not torch.compiler.is_compiling():
-            self._staged, self._arrived, self._compiled_uses = {}, {}, {}
+    def _drop_staged(self) -> None:
+        self._staged, self._arrived, self._compiled_uses = {}, {}, {}
 
     def _alias_input(self, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """A view of the input receives the costate that this layer alone hands back."""
@@ -148,16 +150,19 @@ class Recorder:
     def _on_output(
         self, layer: AffineLayer, tap: CompiledTap, module: Any, arguments: Any, keywords: dict[str, Any], z: Tensor
     ) -> Tensor | None:
-        if not z.requires_grad:
+        idle = not (torch.compiler.is_compiling() or self.sampling or layer is self.counted)
+        if idle or not z.requires_grad:
             return None
         x = arguments[0] if arguments else next(iter(keywords.values()))
         if torch.compiler.is_compiling():
             return None if torch.compiler.is_exporting() or not module.weight.requires_grad else tap(x, z)
-        if z.is_nested or not (self._count(layer, z) and self.sampling):
+        if z.is_nested or torch.jit.is_tracing() or not (self._count(layer, z) and self.sampling):
             return None
-        # Sparse inputs, other devices' replicas, traces and torch.func's wrapped tensors go unsampled.
+        if not _PASSES.is_bw:  # What is staged was left by a pass that computed no weight gradient.
+            self._drop_staged()
+        # Sparse inputs, other devices' replicas and torch.func's wrapped tensors go unsampled.
         plain = layer.weight.requires_grad and x.layout == torch.strided and z.device == layer.weight.device
-        if not plain or torch.jit.is_tracing() or torch.func.debug_unwrap(z) is not z:
+        if not plain or torch.func.debug_unwrap(z) is not z:
             return None
         if not layer.convolution and z.ndim != 2:
             z = z.clone()  # This output is a view, whose hooks are lost if an in-place operation follows.
@@ -190,8 +195,7 @@ class Recorder:
         keys, index = choose_rows(earlier.calls.count if earlier and earlier.calls else 0, count, self.salt)
         index = None if index is None else index.to(z.device, non_blocking=True)
         inputs = layer.input_rows(module, x.detach(), index).to(dtype, copy=index is None)
-        outputs = layer.output_rows(z.detach(), index).to(dtype).square().mean((1, 2))
-        return _Use(layer, module, inputs, outputs, keys, index, count)
+        return _Use(layer, module, inputs, keys, index, count)
 
     def _watch(self, use: _Use, operand: Tensor, result: Tensor) -> None:
         result.register_hook(partial(self._on_result_gradient, use))

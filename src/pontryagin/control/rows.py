@@ -1,5 +1,6 @@
 """A bounded sample of a layer's input and costate rows, the same however a batch is split."""
 
+import math
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -28,17 +29,16 @@ class Rows:
 
     inputs: Tensor
     costates: Tensor
-    outputs: Tensor  # The squared size of each row's output
     keys: Tensor
     count: int
 
     def merged(self, other: "Rows") -> "Rows":
-        parts = [torch.cat([getattr(self, name), getattr(other, name)]) for name in ("inputs", "costates", "outputs")]
+        parts = [torch.cat([getattr(self, name), getattr(other, name)]) for name in ("inputs", "costates")]
         keys = torch.cat([self.keys, other.keys])
         if len(keys) > MAX_ROWS:
             keys, index = keys.topk(MAX_ROWS, largest=False, sorted=False)
             parts = [part[index.to(part.device)] for part in parts]
-        return Rows(parts[0], parts[1], parts[2], keys, self.count + other.count)
+        return Rows(parts[0], parts[1], keys, self.count + other.count)
 
     def energy(self, factors: Tensor | None) -> Tensor:
         """The logarithm of the summed squared costates; the sum itself can leave float32's range."""
@@ -73,7 +73,12 @@ class Sample:
     def count(self) -> int:
         return max(rows.count for rows in self.uses)
 
+    @property
+    def size(self) -> Tensor:
+        """The norm of all the costates."""
+        return ((self.energy() - math.log(self.count)) / 2).exp()
+
     def energy(self, factors: Tensor | None = None) -> Tensor:
         """The logarithm of the mean squared per-row costate, each channel times its factor. For a mean loss."""
         total = torch.stack([rows.energy(factors) for rows in self.uses]).logsumexp(0)
-        return total + torch.full_like(total, self.count).log()
+        return total + math.log(self.count)

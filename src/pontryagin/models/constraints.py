@@ -1,15 +1,15 @@
 """Confining the weights of an existing model's layers to sets."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
-from pontryagin.control.layers import AffineLayer, find_affine_layers
-from pontryagin.control.recorder import working_dtype
+from pontryagin.control.layers import AffineLayer, find_affine_layers, working_dtype
 from pontryagin.maximisers.sets import WeightSet
 from pontryagin.maximisers.within_set import project
 
@@ -18,13 +18,34 @@ SCALE = "weight_scale"
 _SET, _HOOKS = "weight_set", "_weight_set_hooks"
 
 
+class _Listing:
+    """Lets an optimizer that was given only the parameters find a constrained layer, or a copy of one."""
+
+    every: ClassVar["WeakSet[_Listing]"] = WeakSet()
+
+    def __init__(self, module: nn.Module) -> None:
+        self.__setstate__({"module": module})
+
+    def __setstate__(self, state: dict[str, nn.Module]) -> None:
+        self.module = state["module"]
+        self.every.add(self)
+
+    def remove(self) -> None:
+        self.every.discard(self)
+
+
 def set_of(layer: AffineLayer) -> WeightSet | None:
-    found = vars(layer.modules[0]).get(_SET)
+    found = vars(layer.modules[0]).get(_SET) if layer.modules else None
     return found if isinstance(found, WeightSet) else None
 
 
 def constrained_layers(model: nn.Module) -> dict[AffineLayer, WeightSet]:
     return {layer: weight_set for layer in find_affine_layers(model) if (weight_set := set_of(layer))}
+
+
+def constrained_among(parameters: Iterable[Tensor]) -> list[AffineLayer]:
+    owners = {listing.module.weight: listing.module for listing in _Listing.every}
+    return [layer for parameter in parameters if parameter in owners for layer in constrained_layers(owners[parameter])]
 
 
 def scale_of(layer: AffineLayer) -> Tensor:
@@ -72,6 +93,7 @@ def attach(layer: AffineLayer, weight_set: WeightSet, scale: Tensor | None) -> N
         hooks = (
             owner.register_load_state_dict_pre_hook(_before_load),
             owner.register_load_state_dict_post_hook(_after_load),
+            _Listing(owner),
         )
         vars(owner)[_HOOKS] = hooks
     elif hasattr(owner, SCALE):

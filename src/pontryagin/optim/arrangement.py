@@ -1,153 +1,127 @@
-"""Which parameters FastEMSA steps in which stack, which within a set, and which by the diagonal rule."""
+"""Which rule steps each of FastEMSA's parameters, and which parameters share one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from pontryagin.control.layers import AffineLayer, find_affine_layers
-from pontryagin.control.moments import Layout, layout_of
-from pontryagin.control.recorder import working_dtype
-from pontryagin.models.constraints import set_of
-from pontryagin.optim.confined import ConfinedLayer, confined_layout, state_entries
-from pontryagin.optim.diagonal import real_gradient
-from pontryagin.optim.plan import Plan, PlanEntry
-from pontryagin.optim.stack import Stack, new_layer_state
+from pontryagin.control.layers import AffineLayer, find_affine_layers, working_dtype
+from pontryagin.curvature.blocks import Layout, layout_of
+from pontryagin.models.constraints import constrained_among, set_of
+from pontryagin.optim.checks import biases_and_norms
+from pontryagin.optim.closed_form import ClosedForm, layout_in, new_closed_form_state
+from pontryagin.optim.confined import Confined, confined_layout, new_confined_state
+from pontryagin.optim.diagonal import Diagonal, Role, new_diagonal_state
+from pontryagin.optim.matrices import other_matrices
+from pontryagin.optim.rule import CARRIED, Group, Rule, State
 
 _MAX_STACK_ENTRIES = 2**22  # Larger stacks save no time, and their temporaries cost memory.
-Groups = list[dict[str, Any]]
-States = dict[Tensor, dict[str, Any]]
+_FEW = 8  # Entries up to which a vector that belongs to no layer is taken for coefficients
+States = dict[Tensor, State]
 
 
 class Arrangement:
-    """Covers the parameters that have a gradient now. A layer joins a stack once hooks have seen it run."""
+    """`rules` cover the parameters that have a gradient now. One that has state keeps that state's rule and blocks."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, parameters: list[Tensor]) -> None:
         self.model = model
-        self.layers: dict[Tensor, AffineLayer] = {layer.weight: layer for layer in find_affine_layers(model)}
-        self.stacks: dict[Stack, tuple[int, int]] = {}  # With the group numbers of its weights and of its biases
-        self.confined: dict[ConfinedLayer, int] = {}
-        self.diagonal: list[tuple[Tensor, int]] = []
-        self._numbers: dict[Tensor, int] = {}
+        self.watched = find_affine_layers(model)
+        own = {layer.weight for layer in self.watched}
+        self.watched += constrained_among(parameter for parameter in parameters if parameter not in own)
+        self.rules: list[Rule] = []
+        self.moving: dict[Tensor, AffineLayer | Role] = {}
+        self._layers: dict[Tensor, AffineLayer] = {}
+        self._groups: dict[Tensor, Group] = {}
         self._made_for: list[Any] | None = None
 
-    def layout(self, layer: AffineLayer) -> Layout:
+    @property
+    def closed_forms(self) -> list[ClosedForm]:
+        return [rule for rule in self.rules if isinstance(rule, ClosedForm)]
+
+    @property
+    def confined(self) -> list[Confined]:
+        return [rule for rule in self.rules if isinstance(rule, Confined)]
+
+    @property
+    def last_listed(self) -> AffineLayer | None:
+        return next((kind for kind in reversed(self.moving.values()) if isinstance(kind, AffineLayer)), None)
+
+    def survey(self, groups: list[Group], states: States) -> list[Tensor]:
+        """Take in parameters that are new or were lazy. Gives all that have entries."""
+        listed = [(p, group) for group in groups for p in group["params"] if not nn.parameter.is_lazy(p)]
+        self._groups = {parameter: group for parameter, group in listed if parameter.numel()}
+        self._layers = {layer.weight: layer for layer in self.watched}
+        self._layers |= other_matrices(self.model, list(self._groups), self._layers, states)
+        return list(self._groups)
+
+    def layout(self, layer: AffineLayer, states: States) -> Layout:
         if set_of(layer):
             return confined_layout(layer)
-        return layout_of(layer, layer.bias is not None and layer.bias.requires_grad and layer.bias in self._numbers)
+        biased = layer.bias is not None and layer.bias.requires_grad and layer.bias in self._groups
+        state = states.get(layer.weight, {})
+        # Freezing or freeing a bias changes the shape of A.
+        return layout_in(state, layer) if state.get("biased") == biased else layout_of(layer, biased)
 
-    def gradients(self) -> list[Tensor]:
-        """One for each stack, each confined weight, and each other parameter, in that order."""
-        rules: list[Stack | ConfinedLayer] = [*self.stacks, *self.confined]
-        return [rule.gradient() for rule in rules] + [real_gradient(p) for p, _ in self.diagonal]
+    def assign(self, weights: list[Tensor], states: States) -> dict[Tensor, AffineLayer | Role]:
+        """Each weight's layer, or its role under Adam's rule. A bias that moves with its layer is left out."""
+        layers = {
+            weight: layer
+            for weight in weights
+            if (layer := self._layers.get(weight)) and (set_of(layer) or "mean" not in states.get(weight, ()))
+        }
+        vector = Role.BESIDE_SETS if any(map(set_of, layers.values())) else Role.VECTOR
+        of_layers = biases_and_norms(self.model) | {layer.bias for layer in self._layers.values()}
+        carried = {layer.bias for layer in layers.values() if self.layout(layer, states).biased}
 
-    def forget(self) -> None:
-        self.stacks, self.confined, self._made_for = {}, {}, None
+        def role(weight: Tensor) -> Role:
+            if weight in of_layers:
+                return vector
+            return Role.WEIGHT if weight.ndim > 1 else Role.COEFFICIENT if weight.numel() <= _FEW else vector
 
-    def admit(self, layers: Iterable[AffineLayer], groups: Groups, states: States) -> bool:
-        """Move newly seen layers from the diagonal rule to the closed form, and say whether there were any."""
-        waiting = {parameter for parameter, _ in self.diagonal}
-        new = [layer for layer in layers if layer.weight in waiting]
-        for layer in new:
-            states[layer.weight] = new_layer_state(layer, layout := self.layout(layer))
-            if layout.biased and layer.bias is not None:
-                states.pop(layer.bias, None)
-        if new:
-            self._made_for = None
-            self.update(groups, states)
-        return bool(new)
+        return {weight: layers.get(weight) or role(weight) for weight in weights if weight not in carried}
 
-    def _number(self, groups: Groups) -> None:
-        self._numbers = {parameter: number for number, group in enumerate(groups) for parameter in group["params"]}
-
-    def update(self, groups: Groups, states: States) -> None:
+    def update(self, groups: list[Group], states: States) -> None:
         now: list[Any] = [(p.grad is None, p.requires_grad, p.dtype, p.device) for g in groups for p in g["params"]]
-        now += map(set_of, self.layers.values())
-        owned = all(states.get(rule.layer.weight) is rule.state for rule in self.confined)
-        if now == self._made_for and owned and all(stack.owns(states) for stack in self.stacks):
+        now += map(set_of, self.watched)
+        now += map(id, groups)
+        if now == self._made_for and all(rule.owns(states) for rule in self.rules):
             return
         self._made_for = now
-        self._number(groups)
-        for stack in self.stacks:
-            stack.release()
-        alike: dict[tuple[Any, ...], list[AffineLayer]] = {}
-        stacked: set[Tensor | None] = set()
-        self.confined = {}
-        for weight, layer in self.layers.items():
-            if not (weight_set := set_of(layer)):
-                if "slope" in states.get(weight, ()):  # The layer was set free.
-                    del states[weight]
-            elif weight in self._numbers and weight.grad is not None:
-                self.confined[ConfinedLayer(layer, weight_set, states[weight])] = self._numbers[weight]
-                stacked.add(weight)
-        for weight, number in self._numbers.items():
-            if weight.grad is None or "input_moment" not in states.get(weight, ()):
-                continue
-            layout = self.layout(layer := self.layers[weight])
-            if layout.biased != states[weight]["biased"]:  # The bias was frozen or unfrozen, so A changed shape.
-                del states[weight]
-                continue
-            bias = layer.bias if layout.biased else None
-            numbers = number, number if bias is None else self._numbers[bias]
-            alike.setdefault((layout, numbers, weight.shape, weight.dtype, weight.device, layer.transposed), []).append(
-                layer
-            )
-            stacked |= {weight, bias}
-        self.stacks = {}
-        for (layout, numbers, *_), layers in alike.items():
-            most = max(1, _MAX_STACK_ENTRIES // layers[0].weight.numel())
-            for start in range(0, len(layers), most):
-                members, norm = layers[start : start + most], groups[numbers[0]]["norm"]
-                self.stacks[Stack(members, [states[layer.weight] for layer in members], layout, norm)] = numbers
-        self.diagonal = [(p, number) for p, number in self._numbers.items() if p.grad is not None and p not in stacked]
+        for rule in self.rules:
+            rule.release()
+        self.moving = self.assign([p for p in self.survey(groups, states) if p.grad is not None], states)
+        alike: dict[tuple[Any, ...], list[Tensor]] = {}
+        for weight in self.moving:
+            shared = id(self._groups[weight]), weight.shape, weight.dtype, weight.device
+            alike.setdefault((*shared, *self._prepare(weight, states)), []).append(weight)
+        self.rules = [rule for weights in alike.values() for rule in self._rules_for(weights, states)]
 
-    def plan(self, groups: Groups, states: States) -> Plan:
-        def diagonal(parameter: Tensor, reason: str) -> tuple[str, str, int]:
-            return "diagonal", reason, (2 * parameter.numel() + 1) * working_dtype(parameter).itemsize
+    def _prepare(self, weight: Tensor, states: States) -> tuple[Any, ...]:
+        """Give the weight the state that its rule needs. Returns what weights must share to be stepped together."""
+        kind, state = self.moving[weight], states.get(weight, {})
+        if isinstance(kind, Role):
+            state = states[weight] = state if "mean" in state else new_diagonal_state(weight)
+            return kind, state["steps"], state["weight"]
+        if set_of(kind):
+            states[weight] = state if "slope" in state else new_confined_state(kind, weight.device)
+            return (kind,)
+        if state.get("biased") != (layout := self.layout(kind, states)).biased:
+            states[weight] = new_closed_form_state(layout, working_dtype(weight), weight.device)
+        if layout.biased:
+            states[kind.bias] = dict(CARRIED)  # type: ignore[index]
+        return layout, id(self._bias_group(kind)), kind.transposed, kind.convolution, bool(kind.modules)
 
-        self._number(groups)
-        rules: dict[Tensor | None, tuple[str, str, int]] = {}
-        for weight, layer in self.layers.items():
-            if weight_set := set_of(layer):
-                inputs = self.layout(layer).inputs
-                entries = state_entries(layer)
-                rules[weight] = (
-                    "within a set",
-                    f"{weight_set}, inputs {inputs}",
-                    entries * working_dtype(weight).itemsize,
-                )
-            elif "mean" in states.get(weight, ()):
-                rules[weight] = diagonal(weight, "hooks have not seen its layer run")
-            elif weight in self._numbers and weight.requires_grad:
-                layout = self.layout(layer)
-                entries = layout.outputs.padded * layout.inputs.padded + 2
-                entries += sum(2 * side.padded * side.size for side in (layout.inputs, layout.outputs))
-                reason = f"inputs {layout.inputs}, outputs {layout.outputs}"
-                rules[weight] = "closed form", reason, layout.groups * entries * working_dtype(weight).itemsize
-                if layout.biased:
-                    rules[layer.bias] = "closed form", "a last column of its weight", 0
-        names: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
-        plan = Plan()
-        for parameter in dict.fromkeys([*names, *self._numbers]):
-            if parameter in self._numbers and parameter.requires_grad:
-                rule = rules.get(parameter) or diagonal(parameter, "not a plain dense or convolutional weight")
+    def _bias_group(self, layer: AffineLayer) -> Group:
+        return self._groups[layer.bias if layer.bias in self._groups else layer.weight]
+
+    def _rules_for(self, alike: list[Tensor], states: States) -> Iterator[Rule]:
+        kind, group = self.moving[alike[0]], self._groups[alike[0]]
+        most = max(1, _MAX_STACK_ENTRIES // alike[0].numel())
+        for weights in (alike[start : start + most] for start in range(0, len(alike), most)):
+            own = [states[weight] for weight in weights]
+            if isinstance(kind, Role):
+                yield Diagonal(weights, own, group, kind)
+            elif weight_set := set_of(kind):
+                yield Confined(kind, weight_set, own[0], group)
             else:
-                rule = "frozen", "not in params" if parameter.requires_grad else "needs no gradient", 0
-            plan.append(PlanEntry(names.get(parameter, "(outside the model)"), tuple(parameter.shape), *rule))
-        return plan
-
-    def restored(self, parameter: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
-        """A copy of a parameter's saved state, on its device and in its working precision."""
-        if "momentum" in saved:
-            layout = layout_of(layer, saved["biased"]) if (layer := self.layers.get(parameter)) else None
-            fits = layout and saved["momentum"].shape == (layout.groups, layout.outputs.padded, layout.inputs.padded)
-        elif "slope" in saved:
-            layer = self.layers.get(parameter)
-            fits = layer is not None and saved["slope"].shape == layer.as_matrices(parameter).shape
-        else:
-            fits = not saved or saved["mean"].shape[: parameter.ndim] == parameter.shape
-        if not fits:
-            raise ValueError(f"This state is another model's: it does not fit a parameter of {tuple(parameter.shape)}.")
-        dtype = working_dtype(parameter).to_real()
-        return {k: v.to(parameter.device, dtype, copy=True) if torch.is_tensor(v) else v for k, v in saved.items()}
+                yield ClosedForm([self._layers[weight] for weight in weights], own, group, self._bias_group(kind))

@@ -25,7 +25,8 @@ class AttachedOptimizer(torch.optim.Optimizer):
     def _resume(self) -> None:
         saved = vars(self).pop("_unloaded")
         self._attach()
-        self.load_state_dict(saved | {"param_groups": super().state_dict()["param_groups"]})
+        groups = zip(saved["param_groups"], super().state_dict()["param_groups"], strict=True)
+        self.load_state_dict(saved | {"param_groups": [then | now for then, now in groups]})
 
     def __getattr__(self, name: str) -> Any:
         if "_unloaded" not in vars(self) or name.startswith(("__", "_optimizer")):

@@ -1,6 +1,7 @@
 """What every optimizer here asks of its model and its settings."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from inspect import getclosurevars, isfunction
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,12 +19,12 @@ def check_model(model: Any, optimizer: str) -> None:
         )
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise ValueError(f"The model has lazy parameters: run one batch through it before building {optimizer}.")
-    check_not_sharded(model, optimizer)
+    check_not_sharded([*model.modules(), *model.parameters()], optimizer)
 
 
-def check_not_sharded(model: nn.Module, optimizer: str) -> None:
-    kinds = {kind.__name__ for part in (*model.modules(), *model.parameters()) for kind in type(part).__mro__}
-    if kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
+def check_not_sharded(parts: Iterable[nn.Module | Tensor], optimizer: str) -> None:
+    kinds = {kind.__name__ for part in parts for kind in type(part).__mro__}
+    if kinds & {"FullyShardedDataParallel", "FSDPModule", "FlatParameter", "DTensor"}:
         raise ValueError(f"{optimizer} needs whole weights, which FSDP and tensor parallelism shard. Use DDP.")
 
 
@@ -60,11 +61,23 @@ def check_skips(in_a_row: int, parameters: Iterable[Tensor]) -> None:
     raise FloatingPointError(f"{in_a_row} steps in a row were skipped because {cause}")
 
 
-def spared_from_decay(model: nn.Module) -> set[Tensor]:
-    """Biases, other vectors and scalars, and the parameters of normalisation layers."""
+def left_out_by_deepxde(closure: Callable[[], Any] | None, parameters: Iterable[Tensor]) -> list[Tensor]:
+    """DeepXDE hands its external variables only to optimizers that it builds itself. Its closure knows them."""
+    if closure is None or not isfunction(closure) or not closure.__module__.startswith("deepxde."):
+        return []
+    held = set(parameters)
+    return [v for v in getclosurevars(closure).nonlocals["self"].external_trainable_variables if v not in held]
+
+
+def biases_and_norms(model: nn.Module) -> set[Tensor]:
     return {
         parameter
         for module in model.modules()
         for name, parameter in module.named_parameters(recurse=False)
-        if parameter.ndim < 2 or "bias" in name or type(module).__name__.endswith("Norm")
+        if "bias" in name or any(kind.__name__.endswith("Norm") for kind in type(module).__mro__)
     }
+
+
+def spared_from_decay(model: nn.Module) -> set[Tensor]:
+    """Biases, other vectors and scalars, and the parameters of normalisation layers."""
+    return biases_and_norms(model) | {parameter for parameter in model.parameters() if parameter.ndim < 2}

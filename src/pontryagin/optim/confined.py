@@ -2,22 +2,23 @@
 
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pontryagin.control.layers import AffineLayer
-from pontryagin.control.moments import Layout, Moments, Side, layout_of
-from pontryagin.control.recorder import working_dtype
-from pontryagin.maximisers.closed_form import input_scales
+from pontryagin.control.layers import AffineLayer, working_dtype
+from pontryagin.curvature.blocks import Layout, Side, layout_of
+from pontryagin.curvature.factor import input_scales
+from pontryagin.curvature.moments import Moments
 from pontryagin.maximisers.sets import WeightSet
 from pontryagin.maximisers.within_set import TURNS, improve
 from pontryagin.models.constraints import codes_of, scale_of, write_codes
 from pontryagin.optim.diagonal import real_gradient, update_root_mean_square
+from pontryagin.optim.rule import Group, Rule, State
+from pontryagin.optim.step_control import Stride
 
-VECTOR_BOOST = 3.5  # Biases and norms make up for what confined weights cannot do, and need longer steps for it.
 _INTERVAL = 4  # Steps between solves
 _DAMPING = 0.1
 _MOMENTUM = 0.35  # The share of a spent slope that counts again in the next solve
@@ -46,7 +47,7 @@ def confined_layout(layer: AffineLayer) -> Layout:
     return Layout(layer.groups, Side(layer.outputs, layer.outputs, 1), inputs, biased=False)
 
 
-def _new_state(layer: AffineLayer, device: torch.device) -> dict[str, Any]:
+def new_confined_state(layer: AffineLayer, device: torch.device) -> State:
     inputs, zeros = confined_layout(layer).inputs, partial(torch.zeros, device=device)
     return {
         "steps": 0,
@@ -63,31 +64,29 @@ def _new_state(layer: AffineLayer, device: torch.device) -> dict[str, Any]:
     }
 
 
-def state_entries(layer: AffineLayer) -> int:
-    return sum(value.numel() for value in _new_state(layer, torch.device("meta")).values() if torch.is_tensor(value))
-
-
-class ConfinedLayer:
+class Confined(Rule):
     """Gathers the slope M̄ on every step, and spends it on a move within the set every few steps."""
 
-    def __init__(self, layer: AffineLayer, weight_set: WeightSet, state: dict[str, Any]) -> None:
+    def __init__(self, layer: AffineLayer, weight_set: WeightSet, state: State, group: Group) -> None:
+        super().__init__([layer.weight], [state], group)
         self.layer, self.weight_set, self.state = layer, weight_set, state
         device, dtype = layer.weight.device, working_dtype(layer.weight)
-        kept = dict(state) if "slope" in state else _new_state(layer, device)
-        state.clear()
-        state.update(
-            {name: value.to(device, dtype) if torch.is_tensor(value) else value for name, value in kept.items()}
-        )
+        state.update({name: value.to(device, dtype) for name, value in state.items() if torch.is_tensor(value)})
         self._set_metric()
 
-    def gradient(self) -> Tensor:
-        return self.layer.as_matrices(real_gradient(self.layer.weight))
+    def gather(self) -> Tensor:
+        self._gradient = self.layer.as_matrices(real_gradient(self.layer.weight))
+        self._row_sizes = self._gradient.abs().sum(2, keepdim=True)
+        return self._row_sizes.flatten()
 
-    def absorb(self, moments: Moments, rate: float) -> None:
-        self.state["samplings"] += 1
-        sound = moments.inputs.sum().isfinite().to(moments.inputs.dtype)
-        self.state["inputs"].lerp_(moments.inputs.nan_to_num(0, 0, 0), sound * max(rate, 1 / self.state["samplings"]))
-        self._set_metric()
+    def absorb(self, measured: dict[AffineLayer, Moments], stride: Stride) -> None:
+        if moments := measured.get(self.layer):
+            state, sound = self.state, moments.inputs.sum().isfinite().to(moments.inputs.dtype)
+            state["samplings"] += 1
+            state["inputs"].lerp_(
+                moments.inputs.nan_to_num(0, 0, 0), sound * max(stride.averaging, 1 / state["samplings"])
+            )
+            self._set_metric()
 
     def _set_metric(self) -> None:
         """A + εS and its diagonal, both divided by the diagonal's mean."""
@@ -98,10 +97,13 @@ class ConfinedLayer:
         self._diagonal = diagonal / self._mean_square_input
         self._metric = metric.div_(self._mean_square_input)
 
-    def step(self, gradient: Tensor, row_sizes: Tensor, radius: float, decay: float) -> None:
-        """`row_sizes` are the sums of the gradient's magnitudes."""
-        if not radius:
+    def move(self, stride: Stride, share: float) -> None:
+        gradient, row_sizes = self._gradient, self._row_sizes
+        del self._gradient
+        if not (radius := float(self.group["lr"]) * stride.radius * share):
             return
+        if share != 1:
+            gradient, row_sizes = gradient * share, row_sizes * share
         state = self.state
         solving = state["steps"] % _INTERVAL == 0
         state["steps"] += 1
@@ -116,7 +118,7 @@ class ConfinedLayer:
             state["unit"] = torch.where(unit.isfinite(), unit, state["unit"])
         state["slope"].addcmul_(gradient, (state["unit"] / divisors).nan_to_num_(0, 0, 0), value=-radius)
         if solving:
-            (self._move_codes if self.weight_set.scaled else self._move_values)(decay)
+            (self._move_codes if self.weight_set.scaled else self._move_values)(self.group["weight_decay"])
             state["travelled"] = 0.0
 
     def _compare_with_last(self, gradient: Tensor) -> None:

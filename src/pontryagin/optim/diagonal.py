@@ -1,48 +1,94 @@
 """The rule for parameters without moments: Adam's (Kingma and Ba 2015), with no absolute epsilon."""
 
-from typing import Any
+from enum import Enum
 
 import torch
 from torch import Tensor
 
-from pontryagin.control.recorder import working_dtype
+from pontryagin.control.layers import working_dtype
+from pontryagin.curvature.factor import tiny
+from pontryagin.optim.rule import Group, Rule, State
+from pontryagin.optim.step_control import Stride
 
-SHARE_OF_RADIUS = 0.3
+_SHARE_OF_RADIUS = 0.3
 _SHARE_OF_SIZE = 2.0
-_SQUARE_DECAY = 0.99
+_BOOST_BESIDE_SETS = 3.5
+_COEFFICIENT_SHARE = 1.1  # Of `lr`
+_SQUARE_DECAY, _COEFFICIENT_SQUARE_DECAY = 0.99, 0.95
+_ENOUGH_TRUST = 1 / 8  # For a coefficient's full pace
+_NOISE_FLOOR = 1e-6
+
+
+class Role(Enum):
+    WEIGHT = "not a matrix that the closed form suits"
+    VECTOR = "a bias, a gain or another vector"
+    BESIDE_SETS = "a vector that makes up for what constrained weights cannot do"
+    COEFFICIENT = "a bare coefficient"
 
 
 def real_gradient(parameter: Tensor) -> Tensor:
     """The gradient as a dense real tensor of the working precision; it may be `.grad` itself."""
     assert parameter.grad is not None
     gradient = parameter.grad.to_dense().to(working_dtype(parameter))
-    return torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient
+    return _as_real(gradient.resolve_conj())
 
 
-def update_root_mean_square(root: Tensor, latest: Tensor, steps: int) -> Tensor:
+def _as_real(x: Tensor) -> Tensor:
+    return torch.view_as_real(x) if x.is_complex() else x
+
+
+def update_root_mean_square(root: Tensor, latest: Tensor, steps: int, decay: float = _SQUARE_DECAY) -> Tensor:
     """In place. Keeping the root, by hypot, serves values whose squares would leave float32's range."""
-    rate = (1 - _SQUARE_DECAY) / (1 - _SQUARE_DECAY**steps)
+    rate = (1 - decay) / (1 - decay**steps)
     return torch.hypot(root.mul_((1 - rate) ** 0.5), latest * rate**0.5, out=root)
 
 
-def diagonal_step(
-    parameter: Tensor, gradient: Tensor, state: dict[str, Any], momentum: float, radius: float, decay: float
-) -> None:
-    if "root_mean_square" not in state:
-        state.update(mean=torch.zeros_like(gradient), root_mean_square=torch.zeros_like(gradient), weight=0.0, steps=0)
-        # Embeddings start with entries of about 1, and would hardly change at the rate that suits other weights.
-        size = parameter.norm() / parameter.numel() ** 0.5 if parameter.ndim > 1 else parameter.new_zeros(())
-        state["reach"] = (_SHARE_OF_SIZE * size.abs().to(gradient.dtype)).clamp(SHARE_OF_RADIUS, _SHARE_OF_SIZE)
-    if (state["mean"].dtype, state["mean"].device) != (gradient.dtype, gradient.device):  # The model was moved.
-        state.update({name: state[name].to(gradient) for name in ("mean", "root_mean_square", "reach")})
-    state["steps"] += 1
-    state["weight"] = momentum * state["weight"] + 1 - momentum
-    mean, root = state["mean"].lerp_(gradient, 1 - momentum), state["root_mean_square"]
-    update_root_mean_square(root, gradient, state["steps"])
-    if not radius:
-        return
-    floor = root.mean().mul_(1e-6).add_(torch.finfo(root.dtype).tiny)
-    values = torch.view_as_real(parameter) if parameter.is_complex() else parameter
-    if decay:
-        values.mul_(1 - SHARE_OF_RADIUS * radius * decay)
-    values.addcmul_(mean / (root + floor), state["reach"], value=-radius / state["weight"])
+def new_diagonal_state(parameter: Tensor) -> State:
+    zeros = _as_real(torch.zeros_like(parameter, dtype=working_dtype(parameter)))
+    # Embeddings start with entries of about 1, and would hardly change at the rate that suits other weights.
+    size = parameter.norm() / parameter.numel() ** 0.5 if parameter.ndim > 1 else parameter.new_zeros(())
+    reach = (_SHARE_OF_SIZE * size.abs().to(zeros.dtype)).clamp(_SHARE_OF_RADIUS, _SHARE_OF_SIZE)
+    return {"mean": zeros, "root_mean_square": zeros.clone(), "reach": reach, "weight": 0.0, "steps": 0}
+
+
+class Diagonal(Rule):
+    """Steps parameters of one shape and age together."""
+
+    def __init__(self, weights: list[Tensor], states: list[State], group: Group, role: Role) -> None:
+        super().__init__(weights, states, group)
+        self.role, dtype = role, working_dtype(weights[0]).to_real()
+        self._mean, self._root, self._reach = (
+            self._stack(name, dtype).view(len(weights), -1) for name in ("mean", "root_mean_square", "reach")
+        )
+
+    def gather(self) -> Tensor:
+        self._gradient = torch.stack([real_gradient(weight) for weight in self.weights]).reshape(self._mean.shape)
+        return self._gradient.abs().sum(1)
+
+    def move(self, stride: Stride, share: float) -> None:
+        group, gradient, first = self.group, self._gradient, self.states[0]
+        del self._gradient
+        gradient = gradient if share == 1 else gradient.mul_(share)
+        coefficient = self.role is Role.COEFFICIENT
+        momentum = group["momentum"] ** (share * stride.forgetting if coefficient else share)
+        counts = {"steps": first["steps"] + 1, "weight": momentum * first["weight"] + 1 - momentum}
+        for state in self.states:
+            state.update(counts)
+        self._mean.lerp_(gradient, 1 - momentum)
+        decay = _COEFFICIENT_SQUARE_DECAY if coefficient else _SQUARE_DECAY
+        update_root_mean_square(self._root, gradient, counts["steps"], decay)
+        if not (rate := float(group["lr"]) * share):
+            return
+        # A coefficient may have far to go after the network has settled, so it keeps its pace.
+        radius = rate * (
+            min(1, stride.control.trust / _ENOUGH_TRUST) * _COEFFICIENT_SHARE / _SHARE_OF_RADIUS
+            if coefficient
+            else stride.radius
+        )
+        radius *= _BOOST_BESIDE_SETS if self.role is Role.BESIDE_SETS else 1
+        floor = self._root.mean(1, keepdim=True).mul_(_NOISE_FLOOR).add_(tiny(self._root))
+        moves = (self._mean / (self._root + floor)).mul_(self._reach).nan_to_num_(0, 0, 0)
+        values = [_as_real(weight) for weight in self.weights]
+        if self.role is Role.WEIGHT and group["weight_decay"]:
+            torch._foreach_mul_(values, 1 - _SHARE_OF_RADIUS * radius * group["weight_decay"])
+        torch._foreach_add_(values, moves.view(-1, *values[0].shape).unbind(), alpha=-radius / counts["weight"])

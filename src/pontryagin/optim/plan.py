@@ -1,6 +1,19 @@
-"""What an optimizer does with each parameter."""
+"""What FastEMSA does with each parameter."""
 
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pontryagin.control.layers import AffineLayer, working_dtype
+from pontryagin.models.constraints import set_of
+from pontryagin.optim.arrangement import Arrangement, States
+from pontryagin.optim.closed_form import new_closed_form_state
+from pontryagin.optim.confined import new_confined_state
+from pontryagin.optim.diagonal import Role, new_diagonal_state
+from pontryagin.optim.rule import Group, State
+
+_NOWHERE = torch.device("meta")
 
 
 class PlanEntry(NamedTuple):
@@ -24,3 +37,47 @@ class Plan(list[PlanEntry]):
         rows.append(("total", "", "", "", f"{self.state_bytes:,}"))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows)
+
+
+def _bytes(state: State, weight: Tensor) -> int:
+    entries = sum(value.numel() for value in state.values() if torch.is_tensor(value))
+    return entries * working_dtype(weight).to_real().itemsize
+
+
+def _describe(
+    weight: Tensor, kind: AffineLayer | Role, arrangement: Arrangement, states: States
+) -> tuple[str, str, int]:
+    if isinstance(kind, Role):
+        return "diagonal", kind.value, _bytes(new_diagonal_state(torch.empty_like(weight, device=_NOWHERE)), weight)
+    layout = arrangement.layout(kind, states)
+    if weight_set := set_of(kind):
+        return (
+            "within a set",
+            f"{weight_set}, inputs {layout.inputs}",
+            _bytes(new_confined_state(kind, _NOWHERE), weight),
+        )
+    source = "rows" if states.get(weight, {}).get("samplings", bool(kind.modules)) else "gradients"
+    state = new_closed_form_state(layout, working_dtype(weight), _NOWHERE)
+    return "closed form", f"inputs {layout.inputs}, outputs {layout.outputs}, from {source}", _bytes(state, weight)
+
+
+def plan_of(arrangement: Arrangement, groups: list[Group], states: States) -> Plan:
+    listed = [parameter for group in groups for parameter in group["params"]]
+    trained = dict.fromkeys(parameter for parameter in arrangement.survey(groups, states) if parameter.requires_grad)
+    kinds = arrangement.assign(list(trained), states)
+    names: dict[Tensor, str] = {parameter: name for name, parameter in arrangement.model.named_parameters()}
+    plan = Plan()
+    for parameter in dict.fromkeys([*names, *listed]):
+        name = names.get(parameter, "(outside the model)" if names else f"parameter {len(plan)}")
+        if torch.nn.parameter.is_lazy(parameter):
+            plan.append(PlanEntry(name, (), "not chosen yet", "its shape waits for the first batch", 0))
+            continue
+        if parameter in kinds:
+            rule = _describe(parameter, kinds[parameter], arrangement, states)
+        elif parameter in trained:
+            rule = "closed form", "a last column of its weight", 0
+        else:
+            reason = "not in params" if parameter.requires_grad else "needs no gradient"
+            rule = "frozen", reason if parameter.numel() else "empty", 0
+        plan.append(PlanEntry(name, tuple(parameter.shape), *rule))
+    return plan

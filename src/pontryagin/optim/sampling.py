@@ -1,17 +1,17 @@
 """Turns the rows that a step recorded into moments and an energy, pooled over the ranks of a process group."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pontryagin.control.layers import AffineLayer
-from pontryagin.control.moments import Layout, Moments, measure
-from pontryagin.control.recorder import Recorder, working_dtype
-from pontryagin.maximisers.closed_form import unit_diagonal
+from pontryagin.control.layers import AffineLayer, working_dtype
+from pontryagin.control.recorder import Recorder
+from pontryagin.curvature.blocks import Layout
+from pontryagin.curvature.factor import unit_diagonal
+from pontryagin.curvature.moments import Moments, measure
 
 
 class Sampling(NamedTuple):
@@ -28,12 +28,13 @@ def _rescaling(before: Tensor, after: Tensor) -> Tensor:
     return (2 * (after.abs().sum() / before.abs().sum()).log()).nan_to_num(0, 0, 0)
 
 
-def local_sampling(recorder: Recorder, layout: Callable[[AffineLayer], Layout]) -> Sampling | None:
+def local_sampling(recorder: Recorder, layouts: dict[AffineLayer, Layout]) -> Sampling | None:
     last = recorder.last_layer
     if last is None or last.weight.grad is None or recorder.witnessed is None:
         return None
-    moments = {layer: measure(sample, layout(layer)) for layer, sample in recorder.samples.items()}
     sample = recorder.samples[last]
+    size = sample.size
+    moments = {layer: measure(own, layouts[layer], size) for layer, own in recorder.samples.items() if layer in layouts}
     rescaling = _rescaling(recorder.witnessed, recorder.witness(last))
     raw, change, concentration = torch.stack(
         [recorder.energy(last), rescaling, sample.uses[0].concentration()]
@@ -42,10 +43,10 @@ def local_sampling(recorder: Recorder, layout: Callable[[AffineLayer], Layout]) 
 
 
 def pooled_sampling(
-    recorder: Recorder, layout: Callable[[AffineLayer], Layout], layers: list[AffineLayer], group: dist.ProcessGroup
+    recorder: Recorder, layouts: dict[AffineLayer, Layout], group: dist.ProcessGroup
 ) -> Sampling | None:
-    """The same result on every rank. `layers` are those with a gradient, which DDP makes the same everywhere."""
-    if not layers:
+    """The same result on every rank. `layouts` covers the layers with a gradient, which DDP makes the same."""
+    if not (layers := list(layouts)):
         return None
     device, last = layers[0].weight.device, recorder.last_layer
     counts = [recorder.samples[layer].count if layer in recorder.samples else 0 for layer in layers]
@@ -61,11 +62,12 @@ def pooled_sampling(
     before = recorder.witnessed if agreed is last and recorder.witnessed is not None else witness
     parts = [before / dist.get_world_size(group)]
     seen = [(layer, count / total) for layer, count, total in zip(layers, counts, total_counts, strict=True) if total]
+    last_size = recorder.samples[last].size if last else witness.new_zeros(())
     for layer, share in seen:
-        shape = layout(layer)
+        shape = layouts[layer]
         if share:
-            inputs, costates, size = measure(recorder.samples[layer], shape)
-            parts += [inputs * share, unit_diagonal(costates, shape.groups) * share, size * share]
+            inputs, costates, gain = measure(recorder.samples[layer], shape, last_size)
+            parts += [inputs * share, unit_diagonal(costates, shape.groups) * share, gain * share]
         else:
             blank = [(shape.groups * side.blocks, side.size, side.size) for side in (shape.inputs, shape.outputs)]
             parts += [torch.zeros(size, dtype=working_dtype(layer.weight), device=device) for size in (*blank, ())]

@@ -1,0 +1,71 @@
+"""FastEMSA's saved state: where the run's progress is kept, and how older formats become today's."""
+
+import copy
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pontryagin.control.layers import working_dtype
+from pontryagin.optim.rule import CARRIED, State
+from pontryagin.optim.saved import KEY, progress_of
+from pontryagin.optim.step_control import Control
+
+VERSION = 2
+_CAUTION = 0.25
+
+
+def with_progress_in_group(saved: dict[str, Any], progress: dict[str, Any]) -> dict[str, Any]:
+    """In the first group, since `torch.distributed.checkpoint` keeps only the groups and the parameters' states."""
+    first, *others = saved["param_groups"]
+    return saved | {"param_groups": [first | {KEY: {"version": VERSION, "method": "FastEMSA", **progress}}, *others]}
+
+
+def saved_progress(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The run's progress, and the rest of the `state_dict`, both in today's format."""
+    first, *others = saved["param_groups"]
+    progress = copy.deepcopy(progress_of(saved if KEY in saved else first, "FastEMSA", VERSION))
+    saved = saved | {"param_groups": [{name: value for name, value in first.items() if name != KEY}, *others]}
+    if progress["version"] == 1:
+        pace = progress.pop("pace")
+        pace["progress"] = pace.pop("damping")
+        pace["trust"] *= _CAUTION  # Version 1 took shorter steps in places. Trust regrows.
+        progress["control"] = pace | {"from_rows": bool(pace["energies"])}
+        saved["state"] = {number: _from_version_1(state) for number, state in saved["state"].items()}
+    fields: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in progress["control"].items()
+    }
+    return progress | {"control": Control(**fields)}, saved
+
+
+def _from_version_1(state: State) -> State:
+    if "momentum" not in state:
+        return state
+    return state | {"feedings": 0, "gain": torch.zeros_like(state["reach"]), "scale": torch.ones_like(state["reach"])}
+
+
+def _fits(state: State, parameter: Tensor) -> bool:
+    if state.keys() == CARRIED.keys():
+        return True
+    if "mean" in state:
+        return state["mean"].shape[: parameter.ndim] == parameter.shape
+    if "slope" in state:
+        return state["slope"].numel() == parameter.numel()
+    groups, *padded = state["momentum"].shape
+    blocks = [len(state[f"{side}_moment"]) // groups for side in ("costate", "input")]
+
+    def holds(outputs: int, inputs: int) -> bool:
+        widths = outputs, inputs + state["biased"]
+        return all(0 <= size - width < count for size, width, count in zip(padded, widths, blocks, strict=True))
+
+    rows, columns = parameter.shape[:1].numel(), prod(parameter.shape[1:])
+    return holds(rows // groups, columns) or holds(columns, rows)
+
+
+def fitted_state(state: State, parameter: Tensor) -> State:
+    """A copy of a parameter's saved state, on its device and in its working precision."""
+    if not (torch.nn.parameter.is_lazy(parameter) or _fits(state, parameter)):
+        raise ValueError(f"This state is another model's: it does not fit a parameter of {tuple(parameter.shape)}.")
+    dtype = working_dtype(parameter).to_real()
+    return {k: v.to(parameter.device, dtype, copy=True) if torch.is_tensor(v) else v for k, v in state.items()}

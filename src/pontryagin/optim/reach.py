@@ -1,0 +1,50 @@
+"""How far each layer's output may move, in radii. No layer may move the prediction more than the last one does."""
+
+import torch
+from torch import Tensor
+
+from pontryagin.control.layers import AffineLayer
+from pontryagin.curvature.moments import Moments
+from pontryagin.optim.closed_form import ClosedForm
+from pontryagin.optim.step_control import Stride
+
+_TIMES_OWN_SIZE = 4.0  # The reach of a prediction that is small
+_SCALE_DECAY = 0.8
+_GAIN_DECAY = 0.7
+_GROWTH_POWER = 0.6  # Below 1, or a large output would earn the steps that make it larger still
+
+
+def _last_reach(stack: ClosedForm, slots: slice, sizes: Tensor, stride: Stride) -> Tensor:
+    """A prediction has to grow to the targets' size, and a classifier's scores until its hardest rows are right."""
+    size, first_size, scale = sizes[slots], stack.first_size[slots], stack.scale[slots]
+    if stride.pushing:
+        first_size.clamp_(min=size * stride.control.progress**0.5)
+    scale.mul_(_SCALE_DECAY).clamp_(min=_TIMES_OWN_SIZE * size)
+    growing = (size * stride.control.hard_level**0.5) ** _GROWTH_POWER
+    return size.minimum(first_size).maximum(growing).clamp_min_(1).minimum(scale).mean()
+
+
+def set_reaches(
+    norms: dict[ClosedForm, Tensor], measured: dict[AffineLayer, Moments], last: AffineLayer | None, stride: Stride
+) -> None:
+    """`norms` are those of each stack's momentum and gradient. Gains count only if `last` is in one of the stacks."""
+    sizes = {stack: stack.output_sizes() for stack in norms}
+    for stack, size in sizes.items():
+        torch.where(stack.first_size == 0, size, stack.first_size, out=stack.first_size)
+        # Outputs that start large, as on unscaled data, need a reach to match.
+        torch.minimum(size, stack.first_size, out=stack.reach).clamp_min_(1)
+    if last and (owner := next((stack for stack in norms if last in stack.layers), None)):
+        slots = owner.slots_of(last)
+        reach = _last_reach(owner, slots, sizes[owner], stride)
+        # A gradient is a costate times an input, which gives the size of costates that no hook sees.
+        costates = {stack: own[1].view(-1, 1, 1) / stack.input_sizes() for stack, own in norms.items()}
+        last_costate = costates[owner][slots].mean()
+        for stack, costate in costates.items():
+            gain = (costate / last_costate.to(costate.device)).nan_to_num_(0, 0, 0)
+            for layer in filter(measured.__contains__, stack.layers):
+                gain[stack.slots_of(layer)] = measured[layer].gain
+            stack.gain.mul_(_GAIN_DECAY).clamp_(min=gain)
+            torch.fmin(stack.reach, reach.to(gain.device) / stack.gain, out=stack.reach)
+        owner.reach[slots] = reach
+    for stack in norms:
+        stack.reach.mul_(stack.size_of_unit_move(stride))

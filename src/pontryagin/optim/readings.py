@@ -1,0 +1,30 @@
+"""The few numbers that the step control reads from a sampled step."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pontryagin.optim.closed_form import ClosedForm
+from pontryagin.optim.sampling import Sampling
+from pontryagin.optim.step_control import Control, Readings
+
+
+def _agreement(norms: dict[ClosedForm, Tensor], control: Control) -> float:
+    if not norms:
+        return 1.0
+    first = next(iter(norms))
+    summed, latest = torch.cat([own.to(norms[first].device) for own in norms.values()], 1).tolist()
+    ratio = math.hypot(*summed) / math.hypot(*latest) if any(latest) else 1.0
+    return ratio * ratio * (1 - first.group["momentum"] ** (2 * control.forgetting))
+
+
+def take_readings(
+    sampling: Sampling | None, norms: dict[ClosedForm, Tensor], gradient_size: float, control: Control
+) -> Readings:
+    """`norms` are those of each stack's momentum and gradient. Without rows, the gradient's size gives the energy."""
+    agreement = _agreement(norms, control)
+    if sampling:
+        return Readings(sampling.energy, sampling.raw_energy, agreement, sampling.concentration, sampling.rows)
+    energy = 2 * math.log(gradient_size) if gradient_size else -math.inf
+    return Readings(energy, energy, agreement, from_rows=False)

@@ -1,0 +1,52 @@
+"""What FastEMSA asks of each update rule, and the storage that lets one rule step many weights at once."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pontryagin.control.layers import AffineLayer
+from pontryagin.curvature.moments import Moments
+from pontryagin.optim.step_control import Stride
+
+Group = dict[str, Any]
+State = dict[str, Any]
+CARRIED = {"carried": 1}  # The state of a bias that moves with its weight: `torch.distributed.checkpoint` wants one.
+
+
+class Rule(ABC):
+    """Owns some weights of one group, and their states."""
+
+    def __init__(self, weights: list[Tensor], states: list[State], group: Group) -> None:
+        self.weights, self.states, self.group = weights, states, group
+        self._shared: list[tuple[str, Tensor]] = []
+
+    def _stack(self, name: str, dtype: torch.dtype) -> Tensor:
+        """One tensor for all the states' entries of this name, which become views of it."""
+        stacked = torch.stack([state[name].to(self.weights[0].device, dtype) for state in self.states])
+        for state, part in zip(self.states, stacked.unbind(), strict=True):
+            state[name] = part
+        self._shared.append((name, self.states[0][name]))
+        return stacked
+
+    def owns(self, states: dict[Tensor, State]) -> bool:
+        """False once something else, such as a trainer that moves state between devices, has replaced its tensors."""
+        state = states.get(self.weights[0])
+        return state is self.states[0] and all(state.get(name) is view for name, view in self._shared)
+
+    def release(self) -> None:
+        """Give each state its own tensors, so that a weight that rests does not hold the whole stack in memory."""
+        for state in self.states:
+            state.update({name: state[name].clone() for name, _ in self._shared if name in state})
+
+    @abstractmethod
+    def gather(self) -> Tensor:
+        """Take in `.grad` and change no state. Gives sums of its magnitudes, as a vector."""
+
+    def absorb(self, measured: dict[AffineLayer, Moments], stride: Stride) -> None:  # noqa: B027
+        """On a sampled step, average in the moments of the layers that the recorder saw."""
+
+    @abstractmethod
+    def move(self, stride: Stride, share: float) -> None:
+        """Take `share` of a step along the gradient that was gathered."""

@@ -1,0 +1,188 @@
+"""How far and how boldly FastEMSA steps: a pure function of a few numbers. docs/methods.md defines each term."""
+
+import math
+from statistics import median_low
+from typing import NamedTuple
+
+MIN_DAMPING = 1e-6
+_DAMPING = 0.6
+_DAMPING_POWER = 0.55
+_RADIUS_POWER = 0.25
+_FORGETTING_POWER = 0.18
+_LEAST_FORGETTING = 0.1
+
+_PRECISE = 0.01
+_RM = 1.0
+_HR = 0.3
+_LEAST_PROGRESS = 1e-12
+_LARGEST_LEAD = 2.0  # How far the energy's logarithm may run ahead of its median
+_SLOW_RISE, _STEADY_RISE = 1.1, 10.0  # Of the progress, in one sampling
+
+_OSCILLATING, _STEADY, _PUSHING = 0.3, 2.0, 4.0  # Agreements
+
+_LEAST_TRUST = 2.0**-12
+_HARM = math.log(3)
+_CALM = _HARM / 8
+_STALLED = 0.1  # The least fall in the energy's logarithm that counts
+_HARM_CUT, _OSCILLATION_CUT, _SLOW_REGROWTH, _STEADY_REGROWTH = 0.25, 0.7, 1.1, 1.5
+
+_AVERAGING = 0.3  # Of moments and of the hardest rows' energy, in one sampling
+_FULL_BATCH = 64
+_MEMORISING_ONSET = 2.3  # Steps for each row of a batch, until memorising is damped in full
+_LONGEST_INTERVAL = 32
+_FEEDING_INTERVAL = 3
+
+
+class Readings(NamedTuple):
+    """What a sampled step shows. Energies are logarithms, so no scale of the loss can overflow them."""
+
+    energy: float  # The last layer's mean squared costate
+    raw_energy: float  # The same as the backward pass left it, before any unscaling or clipping
+    agreement: float = 1.0  # The momentum's squared size, over what unrelated gradients would give it
+    concentration: float = 0.0  # log E[e²]/E[e]² over the rows' energies e
+    rows: int = _FULL_BATCH
+    from_rows: bool = True  # If not, the energy is the gradient's
+
+
+class Control(NamedTuple):
+    """Plain numbers, saved as they are."""
+
+    steps: int = 0
+    next_sampling: int = 0
+    from_rows: bool = True
+    energies: tuple[float, ...] = ()
+    row_counts: tuple[int, ...] = ()
+    peak: float = -math.inf
+    progress: float = 1.0
+    hard_peak: float = -math.inf
+    hard_level: float = 1.0
+    first_energy: float = -math.inf
+    first_raw_energy: float = -math.inf
+    trust: float = 2 * _LEAST_TRUST
+    starting: bool = True
+
+    @property
+    def sampling(self) -> bool:
+        return self.steps >= self.next_sampling
+
+    @property
+    def rows(self) -> int:
+        return median_low(self.row_counts) if self.row_counts else _FULL_BATCH
+
+    @property
+    def memorising(self) -> float:
+        """From 0 to 1: how far the mean energy has fallen while that of the hardest rows has not."""
+        return max(0.0, self.hard_level - self.progress) ** 2
+
+    @property
+    def left_to_do(self) -> float:
+        return max(self.progress, _RM * self.memorising)
+
+    @property
+    def precise(self) -> bool:
+        return self.left_to_do < _PRECISE
+
+    @property
+    def forgetting(self) -> float:
+        return max(_LEAST_FORGETTING, self.left_to_do**_FORGETTING_POWER)
+
+    def share_of_batch(self, rows: int | None) -> float:
+        """What a batch counts for: less than 1 if it is much smaller than usual, as an epoch's last can be."""
+        return rows / self.rows if rows and self.row_counts and 2 * rows < self.rows else 1.0
+
+
+class Stride(NamedTuple):
+    """What the rules need for one step."""
+
+    radius: float  # In units of `lr`
+    damping: float
+    forgetting: float  # The power to which a group's `momentum` is raised
+    memorising: float  # Adds to the damping
+    averaging: float  # The rate for this step's rows
+    feeding: bool  # Whether gradients feed the moments, though the step is not sampled
+    pushing: bool  # Whether the gradient has kept its direction for long
+    control: Control  # As the readings left it
+
+
+def _rebased(state: Control, readings: Readings) -> Control:
+    """Energies from rows and from gradients differ by an unknown factor. Keep the progress, and drop the rest."""
+    peak = readings.energy - math.log(state.progress) if state.energies else -math.inf
+    firsts = {"first_energy": peak, "first_raw_energy": peak + readings.raw_energy - readings.energy}
+    return state._replace(from_rows=readings.from_rows, energies=(), peak=peak, hard_peak=peak, **firsts)  # type: ignore[arg-type]
+
+
+def _with_trust(state: Control, readings: Readings) -> Control:
+    # Clipping can raise the one energy and a loss scaler the other; real harm raises both.
+    rise = min(readings.energy - state.first_energy, readings.raw_energy - state.first_raw_energy)
+    steady, too_short = readings.agreement > _STEADY, state.steps < 2 or state.trust <= _LEAST_TRUST
+    if rise > 0 and (steady or too_short):  # Then a higher energy is the data's or the loss's own.
+        rise, state = (
+            0.0,
+            state._replace(
+                first_energy=max(state.first_energy, readings.energy),
+                first_raw_energy=max(state.first_raw_energy, readings.raw_energy),
+                starting=state.starting or too_short,
+            ),
+        )
+    if rise > _HARM:
+        factor = _HARM_CUT
+    elif state.starting:
+        factor = 2 if rise < _CALM and state.steps > 1 else 1
+    elif readings.agreement < _OSCILLATING:
+        stalled = readings.energy > min(state.energies, default=math.inf) - _STALLED
+        factor = _OSCILLATION_CUT if stalled and not state.precise else 1
+    else:
+        factor = _STEADY_REGROWTH if steady else _SLOW_REGROWTH
+    trust = min(1.0, max(_LEAST_TRUST, state.trust * factor))
+    return state._replace(trust=trust, starting=state.starting and factor >= 1)
+
+
+def _with_progress(state: Control, readings: Readings) -> Control:
+    energies = (*state.energies[-2:], readings.energy)
+    level = median_low(energies)  # One wild batch changes nothing.
+    peak = max(state.peak, level) if len(energies) > 1 or state.steps else state.peak
+    level = min(level, max(readings.energy, level - _LARGEST_LEAD))
+    # Overshooting raises the energy, and a radius that followed it up would overshoot further.
+    ceiling = state.progress * (_STEADY_RISE if readings.agreement > _STEADY else _SLOW_RISE)
+    progress = min(ceiling, max(_LEAST_PROGRESS, math.exp(min(0.0, level - peak))))
+    hardest = min(readings.energy, max(level, peak)) + readings.concentration
+    hard_peak = max(state.hard_peak, hardest) if state.steps else state.hard_peak
+    hard_level = state.hard_level + _HR * (math.exp(min(0.0, hardest - hard_peak)) - state.hard_level)
+    return state._replace(energies=energies, peak=peak, progress=progress, hard_peak=hard_peak, hard_level=hard_level)
+
+
+def _informed(state: Control, readings: Readings) -> Control:
+    if readings.from_rows != state.from_rows:
+        state = _rebased(state, readings)
+    state = state._replace(row_counts=(*state.row_counts[-2:], readings.rows))
+    return _with_progress(_with_trust(state, readings), readings) if state.share_of_batch(readings.rows) == 1 else state
+
+
+def _advanced(state: Control) -> Control:
+    interval = 1 if state.starting else min(_LONGEST_INTERVAL, 1 + state.steps // 4)
+    trust = min(1.0, 2 * state.trust) if state.starting else state.trust
+    return state._replace(
+        steps=state.steps + 1,
+        next_sampling=state.steps + interval if state.sampling else state.next_sampling,
+        trust=trust,
+        starting=state.starting and trust < 1,
+    )
+
+
+def steer(state: Control, readings: Readings | None) -> tuple[Control, Stride]:
+    """The state after a step, and that step's stride. Readings come on the steps where `state.sampling` is set."""
+    if readings and math.isfinite(readings.energy + readings.raw_energy):
+        state = _informed(state, readings)
+    rows = state.rows
+    batch = min(1, rows / _FULL_BATCH)
+    stride = Stride(
+        radius=state.trust * state.left_to_do**_RADIUS_POWER * batch**0.5,
+        damping=max(MIN_DAMPING, _DAMPING * state.progress**_DAMPING_POWER),
+        forgetting=state.forgetting,
+        memorising=state.memorising * min(1, state.steps / (_MEMORISING_ONSET * rows)) ** 2,
+        averaging=_AVERAGING * batch,
+        feeding=not state.sampling and state.steps % _FEEDING_INTERVAL == 0,
+        pushing=readings is not None and readings.agreement > _PUSHING,
+        control=state,
+    )
+    return _advanced(state), stride
