@@ -11,11 +11,14 @@ from pontryagin.models.initialise import initialise
 from pontryagin.models.packed import load_packed, save_packed
 from pontryagin.models.perceptron import Perceptron
 from pontryagin.models.residual import Residual, resnet_conv, resnet_mlp
+from pontryagin.optim.coupled_emsa import CoupledEMSA
 from pontryagin.optim.fast_emsa import FastEMSA
 from pontryagin.optim.gradient_msa import GradientMSA, MomentumRamp
 from pontryagin.optim.msa import EMSA, MSA
 from pontryagin.training.fit import fit
 from pontryagin.training.run import Run
+from pontryagin.training.solution import Solution
+from pontryagin.training.solve import solve
 
 if TYPE_CHECKING:
     from pontryagin import analysis
@@ -29,12 +32,14 @@ __all__ = [
     "MSA",
     "Binary",
     "Box",
+    "CoupledEMSA",
     "FastEMSA",
     "GradientMSA",
     "MomentumRamp",
     "Perceptron",
     "Residual",
     "Run",
+    "Solution",
     "Sparse",
     "Ternary",
     "Trajectory",
@@ -50,6 +55,7 @@ __all__ = [
     "resnet_conv",
     "resnet_mlp",
     "save_packed",
+    "solve",
     "trajectory",
 ]
 

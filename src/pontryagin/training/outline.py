@@ -1,0 +1,43 @@
+"""What a solve needs to know of its problem before the first step."""
+
+from typing import NamedTuple
+
+from pontryagin.control.terms import Terms, check_same_names, check_trainable, depends_on
+from pontryagin.optim.coupled_emsa import CoupledEMSA
+from pontryagin.training.collocation import FIRST_COUNT, Collocation
+
+_FEWEST_ROWS = 64  # With room for fewer rows of the Jacobian than this, FastEMSA does the whole solve.
+_MOST_ROWS_PER_WEIGHT = 4
+
+
+class Outline(NamedTuple):
+    fits: bool  # Whether a useful coupled step fits in memory
+    most_points: int
+    readings: list[str]  # The terms that could hold noise which would bias a coefficient
+
+
+def outline(problem: Collocation, optimizer: CoupledEMSA) -> Outline:
+    """Also refuses terms that cannot be minimised."""
+    unknowns, terms = optimizer.unknowns, problem.terms(problem.draw(FIRST_COUNT))
+    check_trainable(terms, unknowns.parameters)
+    optimizer.weighting.check_names(terms)
+    doubled = problem.terms(problem.draw(2 * FIRST_COUNT)) if problem.points else terms
+    check_same_names(terms, doubled)
+    rows, doubled_rows = (sum(term.numel() for term in found.values()) for found in (terms, doubled))
+    per_point, fixed_rows = max(doubled_rows - rows, 1) / FIRST_COUNT, 2 * rows - doubled_rows
+    # Large fixed terms are sampled rather than left to crowd out the points.
+    room = max(optimizer.most_rows - fixed_rows, optimizer.most_rows / 2) / per_point
+    useful = max(FIRST_COUNT, _MOST_ROWS_PER_WEIGHT * unknowns.size / per_point)
+    fits = optimizer.most_rows >= min(rows, _FEWEST_ROWS) or not unknowns.has_layers
+    most_points = max(1, int(min(useful, room))) if fits else FIRST_COUNT
+    return Outline(fits, most_points, _readings(terms, doubled, optimizer))
+
+
+def _readings(terms: Terms, doubled: Terms, optimizer: CoupledEMSA) -> list[str]:
+    """All but the equations: those grow with the number of points or, if there are none, hold the coefficients."""
+    coefficients = list(optimizer.unknowns.coefficients.values())
+    if optimizer.weighting.fixed is not None or len(terms) == 1 or not coefficients:
+        return []
+    if doubled is not terms:
+        return [name for name, term in terms.items() if term.shape == doubled[name].shape]
+    return [name for name, term in terms.items() if not depends_on(term, coefficients)] or list(terms)

@@ -1,0 +1,274 @@
+import copy
+import importlib.util
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import curve_fit
+from torch import nn
+
+import pontryagin as pt
+from pontryagin.control.precision import Widening
+from pontryagin.errors import InputError
+from pontryagin.training import solver
+from pontryagin.training.collocation import PointCount, Survey, pick
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+@pytest.fixture(autouse=True)
+def short_warm_start(monkeypatch):
+    monkeypatch.setattr(solver, "_WARM_STEPS", 20)
+
+
+def network(width=10):
+    return nn.Sequential(nn.Linear(1, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1))
+
+
+def slope(u, x):
+    return torch.autograd.grad(u.sum(), x, create_graph=True)[0]
+
+
+def unit_interval(count):
+    return torch.rand(count, 1)
+
+
+def oscillator(model):
+    """u'' = −9u with u(0) = 0 and u(1) = sin 3."""
+    ends = torch.tensor([[0.0], [1.0]])
+    return lambda x: {"equation": slope(slope(model(x), x), x) + 9 * model(x), "ends": model(ends) - (3 * ends).sin()}
+
+
+def solve_oscillator(model, **options):
+    return pt.solve(model, oscillator(model), points=unit_interval, **{"steps": 200} | options)
+
+
+def error(model):
+    x = torch.linspace(0, 1, 200, dtype=torch.float64)[:, None]
+    return (model(x) - (3 * x).sin()).abs().max().item()
+
+
+def same_weights(one, other):
+    return all(map(torch.equal, one.parameters(), other.parameters()))
+
+
+def test_an_equation_is_solved_to_the_tolerance(tmp_path):
+    model = network()
+    run = solve_oscillator(model, tolerance=1e-8, monitor=lambda: error(model))
+    assert run.stop_reason == "tolerance"
+    assert run.history["monitor"][run.best_step - 1] == error(model) < 1e-7
+    x = unit_interval(2000).requires_grad_()
+    fresh = oscillator(model)(x)["equation"].square().mean().sqrt().item()
+    assert run.residuals["equation"] == pytest.approx(fresh, rel=0.3)
+    assert run.history["method"][:2] == ["fast-emsa", "coupled-emsa"]
+    assert len(run.plot(tmp_path / "solve.png").axes) == 4
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_float32_program_gets_full_accuracy_and_is_told_how_to_keep_it():
+    torch.set_default_dtype(torch.float32)
+    model = network()
+    with pytest.warns(UserWarning, match=r"x\.double\(\)"):
+        solve_oscillator(model, tolerance=1e-10, steps=50)
+    assert error(model) < 1e-8
+    assert torch.get_default_dtype() == torch.float32
+
+
+def test_widening_keeps_writes_views_and_gradients_on_the_original():
+    x, table = torch.ones(3, dtype=torch.float32, requires_grad=True), torch.zeros(2, 2, dtype=torch.float32)
+    with Widening():
+        table[0].fill_(1)
+        table.unbind()[1].fill_(2)
+        table += 1
+        third = x / 3
+        assert slope(third, x).tolist() == pytest.approx([1 / 3] * 3)
+    assert table.tolist() == [[2, 2], [3, 3]]
+    assert third[0].item() == 1 / 3
+
+
+def test_a_refused_solve_leaves_the_model_as_it_came():
+    model = network().float()
+    before = copy.deepcopy(model)
+    with pytest.raises(InputError, match="'edge' is NaN"):
+        pt.solve(model, lambda x: {"fit": model(x), "edge": model(x) * math.nan}, points=unit_interval)
+    with pytest.raises(InputError, match=r"points\(256\) must give"):
+        pt.solve(model, model, points=lambda n: torch.rand(5, 1))
+    with pytest.raises(TypeError, match="points must be a function"):
+        pt.solve(model, model, points=torch.rand(5, 1))
+    with pytest.raises(ValueError, match="max_seconds"):
+        pt.solve(model, model, points=unit_interval, max_seconds=0)
+    assert model[0].weight.dtype == torch.float32
+    assert same_weights(model, before)
+
+
+def test_two_networks_and_a_coefficient_in_small_units():
+    sine, cosine, c = network(6), network(6), nn.Parameter(torch.tensor(1e-6))
+    t = torch.linspace(0, 1, 9)[:, None]
+
+    def residuals(x):
+        u, v = sine(x), cosine(x)
+        return [slope(u, x) - 1e6 * c * v, slope(v, x) + 1e6 * c * u, sine(t) - (2 * t).sin()]
+
+    run = pt.solve({"sine": sine, "cosine": cosine, "c": c}, residuals, points=unit_interval, steps=80, tolerance=1e-7)
+    assert run.coefficients["c"].item() == c.item() == pytest.approx(2e-6, rel=1e-6)
+
+
+@pytest.mark.parametrize("fresh_points", [True, False])
+def test_noisy_readings_give_the_estimate_and_error_of_the_exact_solution(fresh_points):
+    model, t, fixed = network(8), torch.linspace(0, 2, 30)[:, None], torch.linspace(0, 2, 80)[:, None]
+    model.rate, y = nn.Parameter(torch.tensor(1.0)), (-2 * t).exp() + 0.05 * torch.randn(30, 1)
+
+    def residuals(x=fixed.requires_grad_()):  # noqa: B008
+        return {"law": slope(model(x), x) + model.rate * model(x), "start": model(t[:1]) - 1, "data": model(t) - y}
+
+    run = pt.solve(model, residuals, points=(lambda n: 2 * torch.rand(n, 1)) if fresh_points else None, steps=300)
+    (rate,), ((variance,),) = curve_fit(lambda t, rate: np.exp(-rate * t), t[:, 0].numpy(), y[:, 0].numpy())
+    assert run.stop_reason == "converged"
+    assert model.rate.item() == pytest.approx(rate, abs=0.02 * variance**0.5)
+    assert run.standard_errors["rate"].item() == pytest.approx(variance**0.5, rel=0.02)
+    assert run.noise["data"] == pytest.approx((y - (-rate * t).exp()).norm().item() / 29**0.5, rel=0.01)
+
+
+def test_a_formula_gets_scipys_coefficients_and_errors():
+    x, b = torch.linspace(100, 800, 15), nn.Parameter(torch.tensor([500.0, 1e-4]))
+    y = 240 * (1 - (-5e-4 * x).exp()) + 0.1 * torch.randn(15)
+    run = pt.solve({"b": b}, lambda: b[0] * (1 - (-b[1] * x).exp()) - y)
+    values, covariance = curve_fit(lambda x, a, k: a * (1 - np.exp(-k * x)), x.numpy(), y.numpy(), [240, 5e-4])
+    assert run.stop_reason == "converged"
+    assert b.tolist() == pytest.approx(values, rel=1e-6)
+    assert run.standard_errors["b"].tolist() == pytest.approx(covariance.diagonal() ** 0.5, rel=1e-4)
+
+
+def test_two_instruments_are_weighted_by_their_noise():
+    c = nn.Parameter(torch.tensor(0.0))
+    fine, coarse = 1 + 0.01 * torch.randn(50), 1 + torch.randn(80)
+    run = pt.solve({"c": c}, lambda: {"fine": c - fine, "coarse": c - coarse})
+    precisions = [len(readings) / readings.var().item() for readings in (fine, coarse)]
+    spread = sum(precisions) ** -0.5
+    assert c.item() == pytest.approx(np.average([fine.mean(), coarse.mean()], weights=precisions), abs=0.05 * spread)
+    assert run.standard_errors["c"].item() == pytest.approx(spread, rel=0.02)
+
+
+def test_coefficients_that_the_readings_cannot_separate_have_infinite_errors():
+    x, b = torch.linspace(0, 1, 20), nn.Parameter(torch.ones(3))
+    y = 2 * x + 0.1 * torch.randn(20)
+    errors = pt.solve({"b": b}, lambda: b[0] * b[1] * x + b[2] - y).standard_errors["b"]
+    assert errors.isinf().tolist() == [True, True, False]
+
+
+def test_ctrl_c_returns_the_best_weights():
+    model, seen = network(), []
+
+    def monitor():
+        seen.append(copy.deepcopy(model))
+        if len(seen) == 15:
+            nn.init.normal_(model[2].weight)
+        if len(seen) == 16:
+            raise KeyboardInterrupt
+        return 0.0
+
+    run = solve_oscillator(model, monitor=monitor)
+    assert run.stop_reason == "interrupted"
+    assert 2 < run.best_step < 16
+    assert same_weights(model, seen[run.best_step - 1])
+
+
+def test_a_second_solve_does_no_harm_and_the_clock_stops_it():
+    model = network()
+    solve_oscillator(model, tolerance=1e-6)
+    before = error(model)
+    assert solve_oscillator(model, steps=3).history["loss"][-1] < 1e-10
+    assert solve_oscillator(model, max_seconds=1e-9).stop_reason == "max_seconds"
+    assert error(model) < 3 * before
+
+
+def test_weights_that_overflow_at_fresh_points_give_way_to_the_best():
+    model, steps = network(), []
+
+    def residuals(x):
+        return oscillator(model)(x)["equation"] + model(x) * (math.nan if model[4].bias > 1e3 else 0)
+
+    step = pt.CoupledEMSA.step
+
+    def spoiled(self, function):
+        steps.append(step(self, function))
+        if len(steps) == 3:
+            nn.init.constant_(model[4].bias, 1e4)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pt.CoupledEMSA, "step", spoiled)
+        run = pt.solve(model, residuals, points=unit_interval, steps=12)
+    assert run.stop_reason == "steps"
+    assert run.best_step > 4
+
+
+def test_a_checkpoint_carries_on_exactly_and_only_for_its_own_problem(tmp_path):
+    model, path = network(), tmp_path / "solve.ckpt"
+    whole, fresh, other = (copy.deepcopy(model) for _ in range(3))
+    torch.manual_seed(1)
+    solve_oscillator(whole, steps=9)
+    torch.manual_seed(1)
+    solve_oscillator(model, steps=5, checkpoint=path)
+    run = solve_oscillator(fresh, steps=9, checkpoint=path)
+    assert run.history["step"] == list(range(1, 10))
+    assert same_weights(fresh, whole)
+    before = copy.deepcopy(other)
+    with pytest.raises(InputError, match="another model or other residuals"):
+        pt.solve(other, lambda x: oscillator(other)(x) | {"ends": other(x[:2])}, points=unit_interval, checkpoint=path)
+    assert same_weights(other, before)
+    with pytest.raises(InputError, match="another model"):
+        solve_oscillator(network(5), checkpoint=path)
+
+
+def test_under_a_memory_limit_it_takes_fewer_points_and_then_fast_emsa():
+    run = solve_oscillator(model := network(), max_memory=4e5, tolerance=1e-6)
+    assert 2 * 8 * max(run.history["rows"][1:]) * sum(p.numel() for p in model.parameters()) < 4e5
+    assert error(model) < 1e-5
+    run = pt.solve(model := network(), lambda x: model(x) - x, points=unit_interval, max_memory=1e3, steps=3)
+    assert set(run.history["method"]) == {"fast-emsa"}
+    assert run.residuals["residual"] < 0.1
+
+
+def test_fast_emsa_takes_over_from_coupled_steps_that_are_slow_and_gain_nothing(monkeypatch):
+    clock, model, step = [0.0], network(), pt.CoupledEMSA.step
+
+    def slow(self, residuals):
+        clock[0] += 100
+        return step(self, residuals)
+
+    def residuals(x):
+        clock[0] += 1
+        return model(x) - torch.randn_like(x)
+
+    monkeypatch.setattr(solver, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(pt.CoupledEMSA, "step", slow)
+    run = pt.solve(model, residuals, points=unit_interval, max_seconds=400)
+    assert run.history["method"][1:4] == ["coupled-emsa", "coupled-emsa", "fast-emsa"]
+    assert run.stop_reason == "max_seconds"
+
+
+def test_a_deepxde_problem():
+    if not importlib.util.find_spec("deepxde"):
+        pytest.skip("DeepXDE is not installed")
+    # In its own process, because DeepXDE changes PyTorch's defaults.
+    command = [sys.executable, Path(__file__).parent.parent / "examples" / "with_deepxde.py"]
+    settings = os.environ | {"DDE_BACKEND": "pytorch", "OMP_NUM_THREADS": "1"}
+    output = subprocess.run(command, env=settings, capture_output=True, text=True, check=True).stdout
+    assert float(output.split()[-1]) == pytest.approx(0.1, rel=1e-4)
+
+
+def test_points_gather_where_the_residual_is_and_grow_when_the_fit_bends():
+    pool = torch.linspace(0, 1, 1000)[:, None]
+    picked = pick(Survey(pool, {"spike": (pool > 0.9).double(), "edge": torch.ones(7, 1)}, {}), {}, 50).points
+    assert 0.6 < (picked > 0.9).double().mean() < 1
+    honest, bending = PointCount(100), PointCount(100)
+    for step in range(40):
+        honest.observe(0.5**step, 0.5, 300)
+        bending.observe(0.5**step, 0.9999, 300)
+    assert (honest.count, bending.count) == (100, 300)
