@@ -240,11 +240,13 @@ def test_fast_emsa_takes_over_from_coupled_steps_that_are_slow_and_gain_nothing(
 
     def slow(self, residuals):
         clock[0] += 100
-        return step(self, residuals)
+        step(self, residuals)
+        self.promised_fall = 1.0
+        nn.init.constant_(model[4].bias, 5)
 
     def residuals(x):
         clock[0] += 1
-        return model(x) - torch.randn_like(x)
+        return model(x) - x
 
     monkeypatch.setattr(solver, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     monkeypatch.setattr(pt.CoupledEMSA, "step", slow)

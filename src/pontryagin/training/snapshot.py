@@ -40,9 +40,8 @@ def _place(snapshot: dict[str, Any], unknowns: Unknowns) -> None:
     for name, tensor in _tensors(unknowns).items():
         tensor.copy_(snapshot["tensors"][name])
     random = RandomState(unknowns.device)
-    if len(snapshot["random"]) == len(random.states):  # Not so on another kind of device
-        random.states = snapshot["random"]
-        random.restore()
+    random.adopt(snapshot["random"])
+    random.restore()
 
 
 def restore_snapshot(snapshot: dict[str, Any], unknowns: Unknowns, problem: Collocation) -> bool:

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from pontryagin.control.precision import cast_in_place, float64_by_default, is_narrow
+from pontryagin.control.tensors import widest_float
 from pontryagin.control.terms import Residuals
 from pontryagin.control.unknowns import Model, Unknowns
+from pontryagin.errors import InputError
 from pontryagin.optim.coupled_emsa import DEFAULT_CORRECTIONS, DEFAULT_MEMORY, CoupledEMSA
 from pontryagin.training.collocation import Collocation
 from pontryagin.training.progress import progress_bar
@@ -85,6 +87,8 @@ def solve(
 @contextmanager
 def _in_float64(unknowns: Unknowns) -> Iterator[None]:
     """Converts the model. If the solve is refused before anything has moved, the model is left as it came."""
+    if widest_float(unknowns.device) != torch.float64:
+        raise InputError(f"solve works in float64, which {unknowns.device} lacks. Move the model to the CPU.")
     tensors = (*unknowns.parameters, *unknowns.networks.parameters(), *unknowns.networks.buffers())
     narrow = {tensor: tensor.dtype for tensor in tensors if is_narrow(tensor)}
     for tensor in narrow:

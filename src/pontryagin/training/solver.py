@@ -25,7 +25,7 @@ from pontryagin.training.storage import load_checkpoint, save_checkpoint
 _COUPLED, _FIRST_ORDER = "coupled-emsa", "fast-emsa"
 _WARM_STEPS, _WARM_POINTS, _WARM_SHARE = 300, 128, 0.2
 _STEPS_IN_A_ROUND = 50  # Of FastEMSA when it has taken over, between surveys
-_STEPS_TO_PAY, _PAYING_FALL = 20, 10.0  # Coupled steps give way if time is left for fewer and the loss fell by less.
+_STEPS_TO_PAY = 20  # Coupled steps that have gained nothing give way once time is left for fewer than this.
 _SHORTEST_WINDOW, _WINDOW_SHARE, _LEAST_PROGRESS = 5, 0.2, 0.01
 _PLATEAU_RHO = 1e-6  # Slow progress under more damping than this is a plateau to be crossed, not a minimum.
 _RETREAT = 100.0  # Multiplies ρ after a step that overflowed at fresh points
@@ -157,13 +157,13 @@ class Solver:
         return survey
 
     def _too_slow_to_pay(self) -> bool:
-        """A large network's coupled steps can be so slow that few fit in the time, and those gain little."""
+        """A large network may need more points than there is time for, and then only fits those it is given."""
         history = self.run.history
         if not self.budget.seconds or not self.unknowns.has_layers or self.optimizer.steps < 2:
             return False
         first, second, third = history["seconds"][-3:]  # The faster of two steps, in case one was held up
         few = self.budget.seconds - third < _STEPS_TO_PAY * min(second - first, third - second)
-        return few and not self._stages.done and _PAYING_FALL * self._loss(self._now.best_squares) > self._past_loss(0)
+        return few and self._points.bending and self._past_loss(-1) > self._past_loss(0)
 
     def _first_order_round(self) -> Survey:
         if self._successor is None:
