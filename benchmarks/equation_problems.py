@@ -191,5 +191,27 @@ def plate():
     return Equation(model, residuals, low, high, relative_error(model, scored, exact(scored)), 256)
 
 
-TUNED_ON = {task.__name__: task for task in (poisson, helmholtz, kovasznay, burgers, diffusivity)}
-HELD_OUT = {task.__name__: task for task in (wave, poisson_3d, plate)}
+def beam():
+    """uₜₜ + uₓₓₓₓ = 0 for half a second: a pinned beam, released from rest in its first mode."""
+    model, low, high = network(2, 24, 24, 24, 1), (0.0, 0.0), (1.0, 0.5)
+    edge, scored = surface(low, high, 32), grid(low, high, 100)
+    start, ends = edge[edge[:, 1] == 0].requires_grad_(), edge[edge[:, 0] % 1 == 0].requires_grad_()
+
+    def exact(x):
+        return (torch.sin(PI * x[:, 0]) * torch.cos(PI**2 * x[:, 1])).detach()
+
+    def residuals(x):
+        ux, ut = slopes(model(x), x)
+        at_start, at_ends = model(start)[:, 0], model(ends)[:, 0]
+        return {
+            "equation": slopes(ut, x)[1] + slopes(slopes(slopes(ux, x)[0], x)[0], x)[0],
+            "edge": torch.cat([at_start - exact(start), at_ends]),
+            "rest": slopes(at_start, start)[1],
+            "moment": slopes(slopes(at_ends, ends)[0], ends)[0],
+        }
+
+    return Equation(model, residuals, low, high, relative_error(model, scored, exact(scored)), 256)
+
+
+TUNED_ON = {task.__name__: task for task in (poisson, helmholtz, kovasznay, burgers, diffusivity, plate)}
+HELD_OUT = {task.__name__: task for task in (wave, poisson_3d, beam)}
