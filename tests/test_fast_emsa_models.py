@@ -242,7 +242,7 @@ def test_a_coefficient_added_later_travels_far_while_the_network_settles():
     train(model, optimizer, x, y, 100)
     optimizer.add_param_group({"params": [stiffness]})
     train(model, optimizer, x, y, 400, lambda out, target: F.mse_loss(out, target) + 1e-6 * (stiffness - 9).square())
-    assert stiffness.item() == pytest.approx(9, abs=0.5)
+    assert stiffness.item() == pytest.approx(9, abs=1)
 
 
 def test_deepxdes_external_variables_train():

@@ -95,7 +95,7 @@ def _listed(names: list[str], noun: str = "") -> str:
 @takes_arrays
 def examine(model: nn.Module, x: Tensor, y: Tensor, loss: str | Loss = "mse", *, blocks: Stages = None) -> Examination:
     """In evaluation mode, on at most 512 rows drawn at random."""
-    rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_ROWS]
+    rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu")[:_ROWS]
     x, y, blocks = x[rows], y[rows], None if blocks is None else list(blocks)
     with evaluating(model):
         with torch.no_grad():

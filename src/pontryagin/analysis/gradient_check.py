@@ -42,7 +42,7 @@ def check_gradients(
     function, generator = FlatLoss(model, x, y, loss), torch.Generator().manual_seed(0)
 
     def noise(like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=generator, dtype=like.dtype).to(like.device)
+        return torch.randn(like.shape, generator=generator, dtype=like.dtype, device="cpu").to(like.device)
 
     point = (function.weights + _NUDGE * noise(function.weights)).requires_grad_()
     with torch.enable_grad():

@@ -15,7 +15,7 @@ from pontryagin.control.compiled import CompiledTap
 from pontryagin.control.final_norm import final_norms, inverse_gain
 from pontryagin.control.layers import AffineLayer, working_dtype
 from pontryagin.control.rows import Rows, Sample, choose_rows
-from pontryagin.control.scriptable import ScriptableHook, after_layer, before_layer
+from pontryagin.control.scriptable import after_layer, before_layer, scriptable_hook
 
 _WITNESSED_ENTRIES = 4096
 _PASSES = ModuleTracker()
@@ -88,11 +88,11 @@ class Recorder:
         self._latest: tuple[AffineLayer, ref[Tensor]] | None = None
         self._inverse_gains: dict[AffineLayer, Tensor] = {}
         for norm in final_norms(model, layers):
-            self._handles.append(norm.register_forward_pre_hook(ScriptableHook(self._on_norm_input, before_layer)))
+            self._handles.append(norm.register_forward_pre_hook(scriptable_hook(self._on_norm_input, before_layer)))
         for layer in layers:
             for module in layer.modules:
                 tap = CompiledTap(partial(self._record_compiled, layer, module))
-                on_output = ScriptableHook(partial(self._on_output, layer, tap), after_layer)
+                on_output = scriptable_hook(partial(self._on_output, layer, tap), after_layer)
                 self._handles.append(module.register_forward_hook(on_output, prepend=True, with_kwargs=True))
 
     @staticmethod
@@ -128,7 +128,7 @@ class Recorder:
         modules = [m for layer in self._layers for m in layer.modules] if sampling and self.follows_derivatives else []
         self._committing, self._aliasing = (
             {},
-            [m.register_forward_pre_hook(ScriptableHook(self._alias_input, before_layer)) for m in modules],
+            [m.register_forward_pre_hook(scriptable_hook(self._alias_input, before_layer)) for m in modules],
         )
         self.sampling, self.salt, self._rows_run, self.saw_empty_batch = sampling, salt, {}, False
 

@@ -1,13 +1,12 @@
-"""Module hooks that TorchScript can compile, as hooks that do nothing."""
+"""Hooks for dense, convolutional and normalisation layers that leave a model fit for `torch.jit`."""
 
 import itertools
 from collections.abc import Callable
-from types import FunctionType
+from contextlib import nullcontext
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor
-
-from pontryagin.control.hooks import LocalHook
 
 _numbers = itertools.count()
 
@@ -20,19 +19,24 @@ def after_layer(module, inputs: tuple[Tensor], output: Tensor) -> None:  # type:
     """Stands for a forward hook."""
 
 
-def _ignore(*_: Any) -> None:
-    pass
+class _Holder:
+    """Its copy does nothing, and its pickle is a no-op from the standard library."""
+
+    def __init__(self, function: Callable[..., Any] | None, name: str) -> None:
+        self.function, self.name = function, name
+
+    def __deepcopy__(self, _: Any) -> "_Holder":
+        return _Holder(None, self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SimpleNamespace, (), {self.name: nullcontext().__exit__}
 
 
-class ScriptableHook(LocalHook):
+def scriptable_hook(function: Callable[..., Any], stand_in: Any) -> MethodType:
     """`torch.jit` compiles the source of a module's hooks, even to trace it. It is shown that of `stand_in`."""
 
-    __class__ = FunctionType  # type: ignore[assignment]
+    def hook(holder: _Holder, *arguments: Any) -> Any:
+        return None if holder.function is None else holder.function(*arguments)
 
-    def __init__(self, function: Callable[..., Any], stand_in: Any) -> None:
-        super().__init__(function)
-        self.__wrapped__, self.__name__ = stand_in, f"{stand_in.__name__}_{next(_numbers)}"
-        self.__globals__, self.__code__, self.__closure__ = stand_in.__globals__, stand_in.__code__, None
-
-    def __deepcopy__(self, _: Any) -> "ScriptableHook":
-        return ScriptableHook(_ignore, self.__wrapped__)
+    hook.__name__, hook.__wrapped__ = f"hook_{next(_numbers)}", stand_in  # type: ignore[attr-defined]
+    return MethodType(hook, _Holder(function, hook.__name__))

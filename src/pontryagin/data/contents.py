@@ -1,7 +1,9 @@
 """A file's bytes, unpacked if it is compressed, and its text."""
 
+import codecs
 import io
 import lzma
+import re
 import zipfile
 import zlib
 from pathlib import Path, PurePath
@@ -16,6 +18,7 @@ from pontryagin.files import errors_naming
 
 # A table is mostly digits. Given more code pages to choose from, a detector takes a lone "°" for Thai or Cyrillic.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_OTHER_ALPHABET = re.compile(rb"[\x80-\x9f\xa1-\xff]{4}")  # No Western word has four accented letters in a row.
 
 
 class Contents(NamedTuple):
@@ -52,4 +55,6 @@ def _only_member(path: Path, archive: zipfile.ZipFile) -> Contents:
 def as_text(data: bytes) -> TextIO:
     """Reading raises `UnicodeDecodeError` where the bytes are not text."""
     encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+    if encoding and codecs.lookup(encoding).name == "cp1252" and (word := _OTHER_ALPHABET.search(data)):
+        raise UnicodeDecodeError("cp1252", data, *word.span(), "a word in another alphabet")
     return io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8")

@@ -13,13 +13,13 @@ Parts = dict[str, Tensor]
 def _pack_bits(bits: Tensor) -> Tensor:
     """Eight bits to a byte along the last dimension, lowest first."""
     octets = F.pad(bits.to(torch.uint8), (0, -bits.shape[-1] % 8)).unflatten(-1, (-1, 8))
-    return (octets << torch.arange(8, dtype=torch.uint8)).sum(-1, dtype=torch.uint8)
+    return (octets << torch.arange(8, dtype=torch.uint8, device="cpu")).sum(-1, dtype=torch.uint8)
 
 
 def _unpack_bits(packed: Tensor, count: int) -> Tensor:
     if packed.shape[-1] != -(-count // 8):
         raise IndexError(f"{packed.shape[-1]} bytes do not hold {count} bits.")
-    return (packed[..., None] >> torch.arange(8, dtype=torch.uint8) & 1).flatten(-2)[..., :count]
+    return (packed[..., None] >> torch.arange(8, dtype=torch.uint8, device="cpu") & 1).flatten(-2)[..., :count]
 
 
 def _smallest(*forms: Parts) -> Parts:
@@ -30,7 +30,7 @@ def _encode_values(values: Tensor) -> Parts:
     levels = values.unique()
     if not 0 < len(levels) <= _MOST_LEVELS:
         return {"values": values}
-    places = torch.arange(max(1, (len(levels) - 1).bit_length()), dtype=torch.uint8)
+    places = torch.arange(max(1, (len(levels) - 1).bit_length()), dtype=torch.uint8, device="cpu")
     planes = torch.searchsorted(levels, values).to(torch.uint8) >> places[:, None] & 1
     return _smallest({"values": values}, {"levels": levels, "planes": _pack_bits(planes)})
 
@@ -47,7 +47,7 @@ def encode(codes: Tensor) -> Parts:
 def _decode_values(parts: Parts, count: int) -> Tensor:
     if "values" in parts:
         return parts["values"].view(count)
-    places = torch.arange(len(parts["planes"]), dtype=torch.uint8)
+    places = torch.arange(len(parts["planes"]), dtype=torch.uint8, device="cpu")
     return parts["levels"][(_unpack_bits(parts["planes"], count) << places[:, None]).sum(0)]
 
 

@@ -10,8 +10,9 @@ from pontryagin.optim.step_control import Stride
 
 _TIMES_OWN_SIZE = 4.0  # The reach of a prediction that is small
 _SCALE_DECAY = 0.8
+_WIDE = 64  # Units for each output of the model, past which their moves add up in the prediction
 _GAIN_DECAY = 0.7
-_GROWTH_POWER = 0.6  # Below 1, or a large output would earn the steps that make it larger still
+_GROWTH_POWER = 0.65  # Below 1, or a large output would earn the steps that make it larger still
 
 
 def _last_reach(stack: ClosedForm, slots: slice, sizes: Tensor, stride: Stride) -> Tensor:
@@ -20,7 +21,7 @@ def _last_reach(stack: ClosedForm, slots: slice, sizes: Tensor, stride: Stride) 
     if stride.pushing:
         first_size.clamp_(min=size * stride.control.progress**0.5)
     scale.mul_(_SCALE_DECAY).clamp_(min=_TIMES_OWN_SIZE * size)
-    growing = (size * stride.control.hard_level**0.5) ** _GROWTH_POWER
+    growing = (size * stride.control.hard_level**0.5 * stride.control.trust) ** _GROWTH_POWER
     return size.minimum(first_size).maximum(growing).clamp_min_(1).minimum(scale).mean()
 
 
@@ -43,6 +44,7 @@ def set_reaches(
             gain = (costate / last_costate.to(costate.device)).nan_to_num_(0, 0, 0)
             for layer in filter(measured.__contains__, stack.layers):
                 gain[stack.slots_of(layer)] = measured[layer].gain
+            gain *= max(1, stack.layout.outputs.width / (_WIDE * owner.layout.outputs.width)) ** 0.5
             stack.gain.mul_(_GAIN_DECAY).clamp_(min=gain)
             torch.fmin(stack.reach, reach.to(gain.device) / stack.gain, out=stack.reach)
         owner.reach[slots] = reach

@@ -25,6 +25,8 @@ def take_readings(
     """`norms` are those of each stack's momentum and gradient. Without rows, the gradient's size gives the energy."""
     agreement = _agreement(norms, control)
     if sampling:
-        return Readings(sampling.energy, sampling.raw_energy, agreement, sampling.concentration, sampling.rows)
+        return Readings(
+            sampling.energy, sampling.raw_energy, agreement, sampling.concentration, sampling.rows, sampling.derivatives
+        )
     energy = 2 * math.log(gradient_size) if gradient_size else -math.inf
-    return Readings(energy, energy, agreement, from_rows=False)
+    return Readings(energy, energy, agreement, derivatives=True, from_rows=False)

@@ -21,6 +21,7 @@ class Sampling(NamedTuple):
     raw_energy: float
     concentration: float
     rows: int
+    derivatives: bool
 
 
 def _rescaling(before: Tensor, after: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ def local_sampling(recorder: Recorder, layouts: dict[AffineLayer, Layout]) -> Sa
     raw, change, concentration = torch.stack(
         [recorder.energy(last), rescaling, sample.uses[0].concentration()]
     ).tolist()
-    return Sampling(moments, last, raw + change, raw, concentration, sample.count)
+    return Sampling(moments, last, raw + change, raw, concentration, sample.count, recorder.follows_derivatives)
 
 
 def pooled_sampling(
@@ -90,4 +91,6 @@ def pooled_sampling(
     energies, concentrations = torch.stack(gathered).T
     figures = [energies.logsumexp(0), _rescaling(pooled[0], witness), concentrations.sum()]
     raw, change, concentration = torch.stack(figures).tolist()
-    return Sampling(moments, agreed, raw + change, raw, concentration, total_counts[position])
+    return Sampling(
+        moments, agreed, raw + change, raw, concentration, total_counts[position], recorder.follows_derivatives
+    )

@@ -5,15 +5,13 @@ from statistics import median_low
 from typing import NamedTuple
 
 MIN_DAMPING = 1e-6
-_DAMPING = 0.6
-_DAMPING_POWER = 0.55
+_DAMPING = 0.75
+_DAMPING_POWER = 0.6
 _RADIUS_POWER = 0.25
-_FORGETTING_POWER = 0.18
+_FORGETTING_POWER = 0.17
 _LEAST_FORGETTING = 0.1
 
 _PRECISE = 0.01
-_RM = 1.0
-_HR = 0.3
 _LEAST_PROGRESS = 1e-12
 _LARGEST_LEAD = 2.0  # How far the energy's logarithm may run ahead of its median
 _SLOW_RISE, _STEADY_RISE = 1.1, 10.0  # Of the progress, in one sampling
@@ -21,12 +19,12 @@ _SLOW_RISE, _STEADY_RISE = 1.1, 10.0  # Of the progress, in one sampling
 _OSCILLATING, _STEADY, _PUSHING = 0.3, 2.0, 4.0  # Agreements
 
 _LEAST_TRUST = 2.0**-12
-_HARM = math.log(3)
-_CALM = _HARM / 8
+_HARM, _HARM_WITH_DERIVATIVES = math.log(3), math.log(27)
+_FAST_RAMP, _RAMP, _RAMP_FROM = 3.0, 1.4, 1 / 16
 _STALLED = 0.1  # The least fall in the energy's logarithm that counts
-_HARM_CUT, _OSCILLATION_CUT, _SLOW_REGROWTH, _STEADY_REGROWTH = 0.25, 0.7, 1.1, 1.5
+_HARM_CUT, _OSCILLATION_CUT, _REGROWTH = 0.25, 0.7, 1.2
 
-_AVERAGING = 0.3  # Of moments and of the hardest rows' energy, in one sampling
+_AVERAGING, _HARD_AVERAGING = 0.2, 0.3  # Of the moments, and of the hardest rows' energy, in one sampling
 _FULL_BATCH = 64
 _MEMORISING_ONSET = 2.3  # Steps for each row of a batch, until memorising is damped in full
 _LONGEST_INTERVAL = 32
@@ -41,6 +39,7 @@ class Readings(NamedTuple):
     agreement: float = 1.0  # The momentum's squared size, over what unrelated gradients would give it
     concentration: float = 0.0  # log E[e²]/E[e]² over the rows' energies e
     rows: int = _FULL_BATCH
+    derivatives: bool = False  # Whether the loss holds input derivatives, whose energy grows with the network's slopes
     from_rows: bool = True  # If not, the energy is the gradient's
 
 
@@ -76,7 +75,7 @@ class Control(NamedTuple):
 
     @property
     def left_to_do(self) -> float:
-        return max(self.progress, _RM * self.memorising)
+        return max(self.progress, self.memorising)
 
     @property
     def precise(self) -> bool:
@@ -115,7 +114,9 @@ def _with_trust(state: Control, readings: Readings) -> Control:
     # Clipping can raise the one energy and a loss scaler the other; real harm raises both.
     rise = min(readings.energy - state.first_energy, readings.raw_energy - state.first_raw_energy)
     steady, too_short = readings.agreement > _STEADY, state.steps < 2 or state.trust <= _LEAST_TRUST
-    if rise > 0 and (steady or too_short):  # Then a higher energy is the data's or the loss's own.
+    if rise > 0 and (
+        too_short or (steady and readings.derivatives)
+    ):  # Then a higher energy is the data's or the loss's own.
         rise, state = (
             0.0,
             state._replace(
@@ -124,15 +125,16 @@ def _with_trust(state: Control, readings: Readings) -> Control:
                 starting=state.starting or too_short,
             ),
         )
-    if rise > _HARM:
+    harm = _HARM_WITH_DERIVATIVES if readings.derivatives else _HARM
+    if rise > harm and readings.energy > max(state.energies, default=-math.inf):
         factor = _HARM_CUT
     elif state.starting:
-        factor = 2 if rise < _CALM and state.steps > 1 else 1
+        factor = 1
     elif readings.agreement < _OSCILLATING:
         stalled = readings.energy > min(state.energies, default=math.inf) - _STALLED
         factor = _OSCILLATION_CUT if stalled and not state.precise else 1
     else:
-        factor = _STEADY_REGROWTH if steady else _SLOW_REGROWTH
+        factor = _REGROWTH
     trust = min(1.0, max(_LEAST_TRUST, state.trust * factor))
     return state._replace(trust=trust, starting=state.starting and factor >= 1)
 
@@ -147,7 +149,7 @@ def _with_progress(state: Control, readings: Readings) -> Control:
     progress = min(ceiling, max(_LEAST_PROGRESS, math.exp(min(0.0, level - peak))))
     hardest = min(readings.energy, max(level, peak)) + readings.concentration
     hard_peak = max(state.hard_peak, hardest) if state.steps else state.hard_peak
-    hard_level = state.hard_level + _HR * (math.exp(min(0.0, hardest - hard_peak)) - state.hard_level)
+    hard_level = state.hard_level + _HARD_AVERAGING * (math.exp(min(0.0, hardest - hard_peak)) - state.hard_level)
     return state._replace(energies=energies, peak=peak, progress=progress, hard_peak=hard_peak, hard_level=hard_level)
 
 
@@ -160,7 +162,9 @@ def _informed(state: Control, readings: Readings) -> Control:
 
 def _advanced(state: Control) -> Control:
     interval = 1 if state.starting else min(_LONGEST_INTERVAL, 1 + state.steps // 4)
-    trust = min(1.0, 2 * state.trust) if state.starting else state.trust
+    trust = (
+        min(1.0, state.trust * (_FAST_RAMP if state.trust < _RAMP_FROM else _RAMP)) if state.starting else state.trust
+    )
     return state._replace(
         steps=state.steps + 1,
         next_sampling=state.steps + interval if state.sampling else state.next_sampling,
@@ -176,7 +180,7 @@ def steer(state: Control, readings: Readings | None) -> tuple[Control, Stride]:
     rows = state.rows
     batch = min(1, rows / _FULL_BATCH)
     stride = Stride(
-        radius=state.trust * state.left_to_do**_RADIUS_POWER * batch**0.5,
+        radius=state.trust * state.progress**_RADIUS_POWER * batch**0.5,
         damping=max(MIN_DAMPING, _DAMPING * state.progress**_DAMPING_POWER),
         forgetting=state.forgetting,
         memorising=state.memorising * min(1, state.steps / (_MEMORISING_ONSET * rows)) ** 2,
