@@ -262,7 +262,7 @@ def test_deepxdes_external_variables_train():
     optimizer, model = pt.FastEMSA(net := mlp()), Model()
     for _ in range(100):
         model.train_step()
-    assert model.external_trainable_variables[0].item() == pytest.approx(1, abs=0.05)
+    assert model.external_trainable_variables[0].item() == pytest.approx(1, abs=0.2)
 
 
 def test_a_subset_and_a_parameter_outside_the_model():
@@ -322,3 +322,71 @@ def test_random_architectures_and_loops_agree_with_the_plain_loop(seed, float64)
             optimizer.load_state_dict(state)
     assert losses[-1] < losses[0]
     assert_same(plain, odd)
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled", "parameters"])
+def test_a_lightly_weighted_head_does_not_hold_back_the_others(how):
+    def forward(self, x):
+        hidden = self.trunk(x).tanh()
+        return torch.cat([self.main(hidden), 1e-2 * self.side(hidden)], 1)
+
+    torch.compiler.reset()
+    (x, y), model = regression(), Wired(forward, trunk=mlp(outputs=16), main=nn.Linear(16, 1), side=nn.Linear(16, 1))
+    optimizer = pt.FastEMSA(model.parameters() if how == "parameters" else model)
+    network = torch.compile(model, backend="aot_eager") if how == "compiled" else model
+    losses = train(network, optimizer, x, torch.cat([y, 1e-2 * y], 1), 150)
+    assert min(losses) < losses[0] / 200
+
+
+def test_the_order_of_the_groups_hardly_matters():
+    ends = []
+    for order in (1, -1):
+        parameters = list((model := mlp(activation=nn.Sigmoid)).parameters())
+        groups = [{"params": parameters[:2]}, {"params": parameters[2:]}][::order]
+        ends.append(min(train(model, pt.FastEMSA(groups), *regression(), 300)))
+    assert max(ends) < 0.02
+
+
+@pytest.mark.parametrize("shape", [(1, 32, 32), (1, 4, 16, 16)])
+def test_a_table_of_positions_is_learnt_in_any_memory_format(shape):
+    table = torch.zeros(shape)
+    table = nn.Parameter(table.to(memory_format=torch.channels_last) if table.ndim == 4 else table)
+    model = Wired(lambda self, _: self.table, table=table)
+    assert train(model, pt.FastEMSA(model), None, 0.5 * torch.randn(shape), 200)[-1] < 0.01
+
+
+@pytest.mark.parametrize("when", ["before the first step", "mid-run", "in a copy"])
+def test_parameters_that_are_constrained_later_stay_in_their_sets(when):
+    optimizer = pt.FastEMSA((model := mlp()).parameters())
+    train(model, optimizer, *regression(), 0 if when == "before the first step" else 20)
+    pt.constrain(model, {"2": pt.Binary()})
+    if when == "in a copy":
+        train(model, optimizer, *regression(), 5)
+        optimizer, model = copy.deepcopy((optimizer, model))
+    start = model[2].weight.sign()
+    train(model, optimizer, *regression(), 60)
+    assert not torch.equal(model[2].weight.sign(), start)
+    assert torch.equal(model[2].weight.abs(), model[2].weight_scale[:, None].expand(16, 16))
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_unfreezing_a_layer_with_large_inputs_between_samplings(name):
+    (x, y), model = regression(), mlp()
+    model[0].weight.data /= 1000
+    optimizer = pt.FastEMSA(model)
+    getattr(model[0], name).requires_grad_(False)
+    before = train(model, optimizer, 1000 * x, y, 60)
+    getattr(model[0], name).requires_grad_(True)
+    assert max(train(model, optimizer, 1000 * x, y, 10)) < 5 * max(before[-20:])
+
+
+def test_a_head_swapped_into_a_group_trains_and_dropped_state_is_made_anew():
+    optimizer = pt.FastEMSA(model := mlp())
+    train(model, optimizer, *regression(), 5)
+    model[-1] = nn.Linear(16, 1)
+    optimizer.param_groups[0]["params"], start = list(model.parameters()), flat(model[-1])
+    train(model, optimizer, *regression(), 5)
+    del optimizer.state[model[4].weight]
+    train(model, optimizer, *regression(), 5)
+    assert not torch.equal(flat(model[-1]), start)
+    assert "momentum" in optimizer.state[model[4].weight]

@@ -212,6 +212,12 @@ def test_text_as_excel_saves_it(encoding, read):
     assert table.texts("city").tolist() == ["Zürich", "Bern"]
 
 
+@pytest.mark.parametrize(("word", "encoding"), [("Москва", "cp1251"), ("東京都", "shift_jis"), ("Αθήνα", "cp1253")])
+def test_another_alphabets_code_page_is_refused_rather_than_garbled(word, encoding, read):
+    with pytest.raises(InputError, match="UTF-8"):
+        read(f"city,n\n{word},1\nBern,2\n".encode(encoding))
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
 def test_the_first_accent_may_come_late(encoding, read):
     table = read(("city,n\n" + "Bern,1\n" * 40_000 + "Genève,2\n").encode(encoding))

@@ -48,7 +48,7 @@ def test_a_checkpoint_carries_on_without_a_jump(copied, tmp_path):
     now = run.history["loss"]
     assert now[:61] == pytest.approx(then[:61], rel=1e-4)
     assert max(now[60:]) < 1.5 * max(then[50:])
-    assert fmean(now[-10:]) < 1.5 * fmean(then[-10:])
+    assert fmean(now[-10:]) < min(2 * fmean(then[-10:]), fmean(then[50:60]))
 
 
 @pytest.mark.parametrize("name", METHODS)

@@ -13,11 +13,13 @@ from torch.utils.module_tracker import ModuleTracker
 
 from pontryagin.control.compiled import CompiledTap
 from pontryagin.control.final_norm import final_norms, inverse_gain
+from pontryagin.control.heads import Heads
 from pontryagin.control.layers import AffineLayer, working_dtype
 from pontryagin.control.rows import Rows, Sample, choose_rows
 from pontryagin.control.scriptable import after_layer, before_layer, scriptable_hook
 
 _WITNESSED_ENTRIES = 4096
+_TAKEOVER = math.log(30)  # How much more energy a head needs to replace the one that leads
 _PASSES = ModuleTracker()
 
 
@@ -69,7 +71,7 @@ class Recorder:
         self.sampling = True
         self.salt = 0
         self.follows_derivatives = False
-        self.counted: AffineLayer | None = None  # The one layer that is watched between samplings
+        self.head: AffineLayer | None = None  # The one with most energy. Its rows are counted between samplings too.
         self.saw_empty_batch = False
         self.samples: dict[AffineLayer, Sample] = {}
         self.last_layer: AffineLayer | None = None  # The layer whose costate arrived first
@@ -78,7 +80,8 @@ class Recorder:
         self._rows_run: dict[AffineLayer, int] = {}
         # Held weakly, so that what a pass without weight gradients staged goes with its graph.
         self._staged: dict[AffineLayer, WeakKeyDictionary[_Use, Tensor]] = {}
-        self._layers, self._heard = layers, False
+        self._layers: list[AffineLayer] = []
+        self._heard, self._heads = False, Heads()
         # Hooks that only sampling needs are removed after it, since even an idle one costs time.
         self._committing: dict[AffineLayer, RemovableHandle] = {}
         self._aliasing: list[RemovableHandle] = []
@@ -89,6 +92,10 @@ class Recorder:
         self._inverse_gains: dict[AffineLayer, Tensor] = {}
         for norm in final_norms(model, layers):
             self._handles.append(norm.register_forward_pre_hook(scriptable_hook(self._on_norm_input, before_layer)))
+        self.watch(layers)
+
+    def watch(self, layers: list[AffineLayer]) -> None:
+        self._layers += layers
         for layer in layers:
             for module in layer.modules:
                 tap = CompiledTap(partial(self._record_compiled, layer, module))
@@ -105,10 +112,21 @@ class Recorder:
     def energy(self, layer: AffineLayer) -> Tensor:
         return self.samples[layer].energy(self._inverse_gains.get(layer))
 
+    def choose_head(self) -> AffineLayer | None:
+        """Of the heads with samples, the one that the loss weighs most."""
+        if self.last_layer is None:
+            return None
+        heads = self._heads.among(list(self.samples), self.last_layer)
+        if len(heads) == 1:
+            return heads[0]
+        energies = torch.stack([self.energy(head).to(heads[0].weight.device) for head in heads]).tolist()
+        leading = self.head if self.head in heads else heads[0]
+        return max(zip(heads, energies, strict=True), key=lambda pair: pair[1] + _TAKEOVER * (pair[0] is leading))[0]
+
     @property
     def most_rows(self) -> int | None:
-        """A bound on the rows of the `counted` layer in this step: it counts passes with no backward too."""
-        return self._rows_run.get(self.counted) if self.counted else None
+        """A bound on the rows of the head in this step: it counts passes with no backward too."""
+        return self._rows_run.get(self.head) if self.head else None
 
     def wake_compiled_code(self) -> None:
         """Call when layers have a gradient. Code compiled before the hooks existed ignores them until it recompiles."""
@@ -122,7 +140,7 @@ class Recorder:
     def begin_step(self, sampling: bool, salt: int) -> None:
         self.clear()
         self._drop_staged()
-        self._inverse_gains = {}
+        self._inverse_gains, self._heads = {}, Heads()
         for handle in (*self._committing.values(), *self._aliasing):
             handle.remove()
         modules = [m for layer in self._layers for m in layer.modules] if sampling and self.follows_derivatives else []
@@ -150,7 +168,7 @@ class Recorder:
     def _on_output(
         self, layer: AffineLayer, tap: CompiledTap, module: Any, arguments: Any, keywords: dict[str, Any], z: Tensor
     ) -> Tensor | None:
-        idle = not (torch.compiler.is_compiling() or self.sampling or layer is self.counted)
+        idle = not (torch.compiler.is_compiling() or self.sampling or layer is self.head)
         if idle or not z.requires_grad:
             return None
         x = arguments[0] if arguments else next(iter(keywords.values()))
@@ -167,6 +185,7 @@ class Recorder:
         if not layer.convolution and z.ndim != 2:
             z = z.clone()  # This output is a view, whose hooks are lost if an in-place operation follows.
         self._watch(self._call(layer, module, x, z), x, z)
+        self._heads.note_call(layer, x, z, replayed=_PASSES.is_bw)
         self._latest = layer, ref(z)
         return z
 
@@ -181,6 +200,7 @@ class Recorder:
         if self._count(layer, z) and self.sampling:
             self._compiled_uses.setdefault(layer, []).append(use := self._call(layer, module, x, z))
             self._stage(use, costate.clone())
+            self._heads.note_compiled_call(layer, x)
 
     def _count(self, layer: AffineLayer, z: Tensor) -> int:
         count = layer.count_rows(z)

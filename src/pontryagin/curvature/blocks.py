@@ -21,10 +21,6 @@ class Side(NamedTuple):
     def padded(self) -> int:
         return self.blocks * self.size
 
-    @property
-    def entries(self) -> int:
-        return self.padded * self.size
-
     def __str__(self) -> str:
         if self.blocks == 1:
             return f"{self.width}"

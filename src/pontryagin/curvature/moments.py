@@ -11,7 +11,7 @@ from pontryagin.curvature.blocks import Layout, Side
 
 
 class Moments(NamedTuple):
-    inputs: Tensor  # A: (groups · blocks, size)
+    inputs: Tensor  # A: (groups · blocks, size, size)
     costates: Tensor  # G, likewise, up to a factor
     gain: Tensor  # The size of the costates over that of the last layer's
 

@@ -22,6 +22,7 @@ class _Listing:
     """Lets an optimizer that was given only the parameters find a constrained layer, or a copy of one."""
 
     every: ClassVar["WeakSet[_Listing]"] = WeakSet()
+    made = 0
 
     def __init__(self, module: nn.Module) -> None:
         self.__setstate__({"module": module})
@@ -29,6 +30,7 @@ class _Listing:
     def __setstate__(self, state: dict[str, nn.Module]) -> None:
         self.module = state["module"]
         self.every.add(self)
+        _Listing.made += 1
 
     def remove(self) -> None:
         self.every.discard(self)
@@ -43,8 +45,13 @@ def constrained_layers(model: nn.Module) -> dict[AffineLayer, WeightSet]:
     return {layer: weight_set for layer in find_affine_layers(model) if (weight_set := set_of(layer))}
 
 
+def constraints_made() -> int:
+    """Rises whenever a layer is constrained, or a constrained one is copied."""
+    return _Listing.made
+
+
 def constrained_among(parameters: Iterable[Tensor]) -> list[AffineLayer]:
-    owners = {listing.module.weight: listing.module for listing in _Listing.every}
+    owners = {listing.module.weight: listing.module for listing in _Listing.every if hasattr(listing.module, "weight")}
     return [layer for parameter in parameters if parameter in owners for layer in constrained_layers(owners[parameter])]
 
 

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from pontryagin.control.layers import AffineLayer, find_affine_layers, working_dtype
 from pontryagin.curvature.blocks import Layout, layout_of
-from pontryagin.models.constraints import constrained_among, set_of
+from pontryagin.models.constraints import constrained_among, constraints_made, set_of
 from pontryagin.optim.checks import biases_and_norms
 from pontryagin.optim.closed_form import ClosedForm, layout_in, new_closed_form_state
 from pontryagin.optim.confined import Confined, confined_layout, new_confined_state
 from pontryagin.optim.diagonal import Diagonal, Role, new_diagonal_state
 from pontryagin.optim.matrices import other_matrices
-from pontryagin.optim.rule import CARRIED, Group, Rule, State
+from pontryagin.optim.rule import FOLDED_BIAS, Group, Rule, State
 
 _MAX_STACK_ENTRIES = 2**22  # Larger stacks save no time, and their temporaries cost memory.
 _FEW = 8  # Entries up to which a vector that belongs to no layer is taken for coefficients
@@ -26,8 +26,7 @@ class Arrangement:
     def __init__(self, model: nn.Module, parameters: list[Tensor]) -> None:
         self.model = model
         self.watched = find_affine_layers(model)
-        own = {layer.weight for layer in self.watched}
-        self.watched += constrained_among(parameter for parameter in parameters if parameter not in own)
+        self._watch_constrained(parameters)
         self.rules: list[Rule] = []
         self.moving: dict[Tensor, AffineLayer | Role] = {}
         self._layers: dict[Tensor, AffineLayer] = {}
@@ -44,7 +43,15 @@ class Arrangement:
 
     @property
     def last_listed(self) -> AffineLayer | None:
-        return next((kind for kind in reversed(self.moving.values()) if isinstance(kind, AffineLayer)), None)
+        weights = [*self.moving, *(weight for weight in self.model.parameters() if weight in self.moving)]
+        return next((kind for kind in map(self.moving.get, reversed(weights)) if isinstance(kind, AffineLayer)), None)
+
+    def _watch_constrained(self, parameters: list[Tensor]) -> list[AffineLayer]:
+        """Constrained layers outside the model, which would otherwise be stepped out of their sets."""
+        known = {layer.weight for layer in self.watched}
+        found = constrained_among(parameter for parameter in parameters if parameter not in known)
+        self.watched += found
+        return found
 
     def survey(self, groups: list[Group], states: States) -> list[Tensor]:
         """Take in parameters that are new or were lazy. Gives all that have entries."""
@@ -80,13 +87,14 @@ class Arrangement:
 
         return {weight: layers.get(weight) or role(weight) for weight in weights if weight not in carried}
 
-    def update(self, groups: list[Group], states: States) -> None:
-        now: list[Any] = [(p.grad is None, p.requires_grad, p.dtype, p.device) for g in groups for p in g["params"]]
-        now += map(set_of, self.watched)
-        now += map(id, groups)
+    def update(self, groups: list[Group], states: States) -> list[AffineLayer]:
+        """Rearrange if anything has changed. Gives the layers that are newly watched."""
+        now: list[Any] = [constraints_made(), *map(set_of, self.watched)]
+        for group in groups:
+            now += id(group), *((id(p), p.grad is None, p.requires_grad, p.dtype, p.device) for p in group["params"])
         if now == self._made_for and all(rule.owns(states) for rule in self.rules):
-            return
-        self._made_for = now
+            return []
+        self._made_for, found = now, self._watch_constrained([p for group in groups for p in group["params"]])
         for rule in self.rules:
             rule.release()
         self.moving = self.assign([p for p in self.survey(groups, states) if p.grad is not None], states)
@@ -95,6 +103,7 @@ class Arrangement:
             shared = id(self._groups[weight]), weight.shape, weight.dtype, weight.device
             alike.setdefault((*shared, *self._prepare(weight, states)), []).append(weight)
         self.rules = [rule for weights in alike.values() for rule in self._rules_for(weights, states)]
+        return found
 
     def _prepare(self, weight: Tensor, states: States) -> tuple[Any, ...]:
         """Give the weight the state that its rule needs. Returns what weights must share to be stepped together."""
@@ -108,7 +117,7 @@ class Arrangement:
         if state.get("biased") != (layout := self.layout(kind, states)).biased:
             states[weight] = new_closed_form_state(layout, working_dtype(weight), weight.device)
         if layout.biased:
-            states[kind.bias] = dict(CARRIED)  # type: ignore[index]
+            states[kind.bias] = dict(FOLDED_BIAS)  # type: ignore[index]
         return layout, id(self._bias_group(kind)), kind.transposed, kind.convolution, bool(kind.modules)
 
     def _bias_group(self, layer: AffineLayer) -> Group:

@@ -24,6 +24,7 @@ _FEEDING_RATE = 0.08
 _MIX = 0.03  # The rate at which gradients feed moments that have rows
 _INPUT_RANGE = 10.0  # How far from 1 the mean squared input may be put, where only gradients tell
 _FACTORISATION_ATTEMPTS = 7
+_UNMEASURED_REACH = 1e-3  # For a layer that joins between samplings, whose inputs may have any size
 _KEPT_ENTRIES = 2**18  # A larger workspace is freed after each step.
 _SLOT_FIGURES = ("output_size", "reach", "gain", "scale")
 
@@ -38,7 +39,7 @@ def new_closed_form_state(layout: Layout, dtype: torch.dtype, device: torch.devi
         "output_size": torch.zeros(layout.groups, 1, 1, **like),
         "gain": torch.zeros(layout.groups, 1, 1, **like),
         "scale": torch.ones(layout.groups, 1, 1, **like),
-        "reach": torch.ones(layout.groups, 1, 1, **like),
+        "reach": torch.full((layout.groups, 1, 1), _UNMEASURED_REACH, **like),
     }
     for name, side in (("input", layout.inputs), ("costate", layout.outputs)):
         identity = torch.eye(side.size, **like).repeat(layout.groups * side.blocks, 1, 1)
@@ -95,6 +96,11 @@ class ClosedForm(Rule):
             torch.linalg.vector_norm(part / unit, dim=(1, 2)) for part in (self._momentum, self._workspace.matrices)
         ]
         return torch.stack(sizes) * unit.flatten()
+
+    @property
+    def unmeasured(self) -> bool:
+        """Whether a layer has yet to meet a sampled step."""
+        return not all(state["samplings"] or state["feedings"] for state in self.states)
 
     def slots_of(self, layer: AffineLayer) -> slice:
         start = self.layers.index(layer) * self.layout.groups
@@ -160,8 +166,9 @@ class ClosedForm(Rule):
 
     def dampings(self, stride: Stride) -> list[Tensor]:
         """For each block of A, and of G."""
-        on_inputs = _INPUT_SHARE_OF_DAMPING * stride.damping + _MEMORISING_ON_INPUTS * stride.memorising
-        on_costates = stride.damping + _MEMORISING_ON_COSTATES * stride.memorising
+        memorising = stride.control.memorising_by(self.layout.inputs.width)
+        on_inputs = _INPUT_SHARE_OF_DAMPING * stride.damping + _MEMORISING_ON_INPUTS * memorising
+        on_costates = stride.damping + _MEMORISING_ON_COSTATES * memorising
         return [
             factor.moment.new_full(factor.moment.shape[:1], max(MIN_DAMPING, amount))
             for factor, amount in ((self.inputs, on_inputs), (self.costates, on_costates))
@@ -170,7 +177,7 @@ class ClosedForm(Rule):
     def move(self, stride: Stride, share: float) -> None:
         """Move each layer's output by the radius times its reach, in root mean square."""
         group, workspace = self.group, self._workspace
-        if stride.feeding and not all(state["samplings"] for state in self.states):
+        if stride.feeding and not (self.unmeasured or all(state["samplings"] for state in self.states)):
             self._feed(stride, 0.0)
         momentum = group["momentum"] ** (stride.forgetting * share)
         gradient, magnitudes = workspace.matrices if share == 1 else workspace.matrices.mul_(share), self._magnitudes

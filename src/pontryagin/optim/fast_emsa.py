@@ -120,7 +120,7 @@ class FastEMSA(AttachedOptimizer):
             if outside := left_out_by_deepxde(closure, self._parameters):
                 self.add_param_group({"params": outside})
         with torch.no_grad():
-            self._arrangement.update(self.param_groups, self.state)
+            self._recorder.watch(self._arrangement.update(self.param_groups, self.state))
             if rules := self._arrangement.rules:
                 with full_precision(rules[0].weights[0].device):
                     self._step()
@@ -141,6 +141,8 @@ class FastEMSA(AttachedOptimizer):
             stride = self._refresh(total)
         else:
             self._control, stride = steer(self._control, None)
+            if any(stack.unmeasured for stack in self._arrangement.closed_forms):
+                self._control = self._control._replace(next_sampling=self._control.steps)
         # Ranks may see different rows, and must all take the same step.
         share = 1 if process_group(self.distributed) else self._control.share_of_batch(self._recorder.most_rows)
         for rule in rules:
@@ -150,15 +152,17 @@ class FastEMSA(AttachedOptimizer):
         """Steer by this step's readings, and renew what the steps until the next sampling will use."""
         stacks, sampling = self._arrangement.closed_forms, self._sample()
         if sampling:
-            self._recorder.counted = sampling.last
+            self._recorder.head = sampling.last
         norms = {stack: stack.norms() for stack in stacks}
         readings = take_readings(sampling, norms, gradient_size, self._control)
         self._control, stride = steer(self._control, readings)
         self._damping = stride.damping
         for rule in self._arrangement.rules:
             rule.absorb(sampling.moments if sampling else {}, stride)
-        last, measured = (sampling.last, sampling.moments) if sampling else (self._arrangement.last_listed, {})
-        set_reaches(norms, measured, last, stride)
+        if sampling:
+            set_reaches(norms, sampling.moments, sampling.last, stride)
+        else:
+            set_reaches(norms, {}, self._arrangement.last_listed, stride)
         self.failed_factorisations += factorise_all(stacks, stride)
         return stride
 
@@ -172,7 +176,7 @@ class FastEMSA(AttachedOptimizer):
         return local_sampling(self._recorder, layouts)
 
     def state_dict(self) -> dict[str, Any]:
-        last = self._recorder.counted
+        last = self._recorder.head
         progress = {
             "control": self._control._asdict(),
             "last_layer": self._arrangement.watched.index(last) if last else None,
@@ -201,7 +205,7 @@ class FastEMSA(AttachedOptimizer):
             self.state.update(states)
             self._control = progress["control"]
             self.skipped_steps, self.failed_factorisations, self._skips_in_a_row = progress["counters"]
-            self._recorder.counted = dict(enumerate(self._arrangement.watched)).get(progress["last_layer"])
+            self._recorder.head = dict(enumerate(self._arrangement.watched)).get(progress["last_layer"])
             self._recorder.follows_derivatives = progress["follows_derivatives"]
             self._recorder.begin_step(self._control.sampling, self._control.steps)
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from pontryagin.control.layers import working_dtype
-from pontryagin.optim.rule import CARRIED, State
+from pontryagin.optim.rule import FOLDED_BIAS, State
 from pontryagin.optim.saved import KEY, progress_of
 from pontryagin.optim.step_control import Control
 
 VERSION = 2
-_CAUTION = 0.25
+_CAUTION = 0.5
 
 
 def with_progress_in_group(saved: dict[str, Any], progress: dict[str, Any]) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def _from_version_1(state: State) -> State:
 
 
 def _fits(state: State, parameter: Tensor) -> bool:
-    if state.keys() == CARRIED.keys():
+    if state.keys() == FOLDED_BIAS.keys():
         return True
     if "mean" in state:
         return state["mean"].shape[: parameter.ndim] == parameter.shape

@@ -1,5 +1,6 @@
 """Weights that no plain dense or convolutional module applies, seen as layers all the same."""
 
+from collections import Counter
 from collections.abc import Container
 from typing import Any
 
@@ -11,9 +12,10 @@ from pontryagin.optim.checks import biases_and_norms
 
 
 def _is_matrix(parameter: Tensor) -> bool:
-    if parameter.ndim < 2 or parameter.is_complex():
+    """Tables are not: one with a leading axis of 1, as for positions, or one with a very long side."""
+    if parameter.ndim < 2 or (parameter.ndim > 2 and len(parameter) == 1) or parameter.is_complex():
         return False
-    return max(len(parameter), parameter.numel() // len(parameter)) <= DIAGONAL_ABOVE  # Longer ones are tables.
+    return max(len(parameter), parameter.numel() // len(parameter)) <= DIAGONAL_ABOVE
 
 
 def _is_gain(vector: Tensor) -> bool:
@@ -32,11 +34,11 @@ def other_matrices(
         biases |= {weight: own.get(name.replace("weight", "bias")) for name, weight in own.items()}
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             left_out.add(module.weight)
-    layers = {}
+    layers, claims = {}, Counter(parameter for module in model.modules() for parameter in module.parameters(False))
     for weight, following in zip(parameters, [*parameters[1:], None], strict=True):
         if weight in known or weight in left_out or not _is_matrix(weight):
             continue
-        bias = biases.get(weight, following)
+        bias = None if claims[bias := biases.get(weight, following)] > 1 else bias
         if bias is not None and (bias.shape, bias.dtype, bias.device) != (
             weight.shape[:1],
             weight.dtype,

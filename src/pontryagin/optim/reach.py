@@ -46,7 +46,9 @@ def set_reaches(
                 gain[stack.slots_of(layer)] = measured[layer].gain
             gain *= max(1, stack.layout.outputs.width / (_WIDE * owner.layout.outputs.width)) ** 0.5
             stack.gain.mul_(_GAIN_DECAY).clamp_(min=gain)
-            torch.fmin(stack.reach, reach.to(gain.device) / stack.gain, out=stack.reach)
+            allowed = reach.to(gain.device) / stack.gain
+            # With no rows, the last layer is a guess, and a wrong guess must not freeze the others.
+            torch.fmin(stack.reach, allowed if measured else allowed.maximum(sizes[stack]), out=stack.reach)
         owner.reach[slots] = reach
     for stack in norms:
         stack.reach.mul_(stack.size_of_unit_move(stride))

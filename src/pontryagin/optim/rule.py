@@ -1,6 +1,7 @@
 """What FastEMSA asks of each update rule, and the storage that lets one rule step many weights at once."""
 
 from abc import ABC, abstractmethod
+from operator import is_
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from pontryagin.optim.step_control import Stride
 
 Group = dict[str, Any]
 State = dict[str, Any]
-CARRIED = {"carried": 1}  # The state of a bias that moves with its weight: `torch.distributed.checkpoint` wants one.
+FOLDED_BIAS = {
+    "carried": 1
+}  # The state of a bias that moves with its weight: `torch.distributed.checkpoint` wants one.
 
 
 class Rule(ABC):
@@ -24,7 +27,7 @@ class Rule(ABC):
 
     def _stack(self, name: str, dtype: torch.dtype) -> Tensor:
         """One tensor for all the states' entries of this name, which become views of it."""
-        stacked = torch.stack([state[name].to(self.weights[0].device, dtype) for state in self.states])
+        stacked = torch.stack([state[name].to(self.weights[0].device, dtype) for state in self.states]).contiguous()
         for state, part in zip(self.states, stacked.unbind(), strict=True):
             state[name] = part
         self._shared.append((name, self.states[0][name]))
@@ -32,8 +35,8 @@ class Rule(ABC):
 
     def owns(self, states: dict[Tensor, State]) -> bool:
         """False once something else, such as a trainer that moves state between devices, has replaced its tensors."""
-        state = states.get(self.weights[0])
-        return state is self.states[0] and all(state.get(name) is view for name, view in self._shared)
+        kept = all(map(is_, map(states.get, self.weights), self.states))
+        return kept and all(self.states[0].get(name) is view for name, view in self._shared)
 
     def release(self) -> None:
         """Give each state its own tensors, so that a weight that rests does not hold the whole stack in memory."""

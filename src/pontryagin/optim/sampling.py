@@ -30,13 +30,13 @@ def _rescaling(before: Tensor, after: Tensor) -> Tensor:
 
 
 def local_sampling(recorder: Recorder, layouts: dict[AffineLayer, Layout]) -> Sampling | None:
-    last = recorder.last_layer
-    if last is None or last.weight.grad is None or recorder.witnessed is None:
+    last, witnessing = recorder.choose_head(), recorder.last_layer
+    if last is None or witnessing is None or witnessing.weight.grad is None or recorder.witnessed is None:
         return None
     sample = recorder.samples[last]
     size = sample.size
     moments = {layer: measure(own, layouts[layer], size) for layer, own in recorder.samples.items() if layer in layouts}
-    rescaling = _rescaling(recorder.witnessed, recorder.witness(last))
+    rescaling = _rescaling(recorder.witnessed, recorder.witness(witnessing))
     raw, change, concentration = torch.stack(
         [recorder.energy(last), rescaling, sample.uses[0].concentration()]
     ).tolist()
@@ -49,7 +49,7 @@ def pooled_sampling(
     """The same result on every rank. `layouts` covers the layers with a gradient, which DDP makes the same."""
     if not (layers := list(layouts)):
         return None
-    device, last = layers[0].weight.device, recorder.last_layer
+    device, last = layers[0].weight.device, recorder.choose_head()
     counts = [recorder.samples[layer].count if layer in recorder.samples else 0 for layer in layers]
     is_last = [layer is last for layer in layers]
     totals = torch.tensor([counts, is_last], device=device)
@@ -60,7 +60,7 @@ def pooled_sampling(
     position = votes.index(max(votes))
     agreed = layers[position]
     witness = recorder.witness(agreed)
-    before = recorder.witnessed if agreed is last and recorder.witnessed is not None else witness
+    before = recorder.witnessed if agreed is recorder.last_layer and recorder.witnessed is not None else witness
     parts = [before / dist.get_world_size(group)]
     seen = [(layer, count / total) for layer, count, total in zip(layers, counts, total_counts, strict=True) if total]
     last_size = recorder.samples[last].size if last else witness.new_zeros(())

@@ -20,14 +20,14 @@ _OSCILLATING, _STEADY, _PUSHING = 0.3, 2.0, 4.0  # Agreements
 
 _LEAST_TRUST = 2.0**-12
 _HARM, _HARM_WITH_DERIVATIVES = math.log(3), math.log(27)
-_FAST_RAMP, _RAMP, _RAMP_FROM = 3.0, 1.4, 1 / 16
+_FAST_RAMP, _RAMP, _RAMP_FROM = 3.0, 1.7, 1 / 16  # Of the trust, in one step, below and above the third
 _STALLED = 0.1  # The least fall in the energy's logarithm that counts
 _HARM_CUT, _OSCILLATION_CUT, _REGROWTH = 0.25, 0.7, 1.2
 
-_AVERAGING, _HARD_AVERAGING = 0.2, 0.3  # Of the moments, and of the hardest rows' energy, in one sampling
+_AVERAGING, _HARD_AVERAGING = 0.25, 0.3  # Of the moments, and of the hardest rows' energy, in one sampling
 _FULL_BATCH = 64
-_MEMORISING_ONSET = 2.3  # Steps for each row of a batch, until memorising is damped in full
-_LONGEST_INTERVAL = 32
+_MEMORISING_ONSET = 200  # Steps until it is damped in full, for a layer with as many inputs as the batch has rows
+_LONGEST_INTERVAL = 31  # A prime, so that a branch that runs on every second or third step is seen
 _FEEDING_INTERVAL = 3
 
 
@@ -85,6 +85,10 @@ class Control(NamedTuple):
     def forgetting(self) -> float:
         return max(_LEAST_FORGETTING, self.left_to_do**_FORGETTING_POWER)
 
+    def memorising_by(self, inputs: int) -> float:
+        """It takes a while to do harm, and less for a layer with many inputs beside the batch's rows."""
+        return self.memorising * min(1, self.steps * inputs / (_MEMORISING_ONSET * self.rows)) ** 2
+
     def share_of_batch(self, rows: int | None) -> float:
         """What a batch counts for: less than 1 if it is much smaller than usual, as an epoch's last can be."""
         return rows / self.rows if rows and self.row_counts and 2 * rows < self.rows else 1.0
@@ -96,7 +100,6 @@ class Stride(NamedTuple):
     radius: float  # In units of `lr`
     damping: float
     forgetting: float  # The power to which a group's `momentum` is raised
-    memorising: float  # Adds to the damping
     averaging: float  # The rate for this step's rows
     feeding: bool  # Whether gradients feed the moments, though the step is not sampled
     pushing: bool  # Whether the gradient has kept its direction for long
@@ -114,16 +117,13 @@ def _with_trust(state: Control, readings: Readings) -> Control:
     # Clipping can raise the one energy and a loss scaler the other; real harm raises both.
     rise = min(readings.energy - state.first_energy, readings.raw_energy - state.first_raw_energy)
     steady, too_short = readings.agreement > _STEADY, state.steps < 2 or state.trust <= _LEAST_TRUST
-    if rise > 0 and (
-        too_short or (steady and readings.derivatives)
-    ):  # Then a higher energy is the data's or the loss's own.
-        rise, state = (
-            0.0,
-            state._replace(
-                first_energy=max(state.first_energy, readings.energy),
-                first_raw_energy=max(state.first_raw_energy, readings.raw_energy),
-                starting=state.starting or too_short,
-            ),
+    if rise > 0 and (too_short or (steady and readings.derivatives)):
+        # The higher energy is then the data's or the loss's own, and becomes the level to judge harm by.
+        rise = 0.0
+        state = state._replace(
+            first_energy=max(state.first_energy, readings.energy),
+            first_raw_energy=max(state.first_raw_energy, readings.raw_energy),
+            starting=state.starting or too_short,
         )
     harm = _HARM_WITH_DERIVATIVES if readings.derivatives else _HARM
     if rise > harm and readings.energy > max(state.energies, default=-math.inf):
@@ -177,13 +177,11 @@ def steer(state: Control, readings: Readings | None) -> tuple[Control, Stride]:
     """The state after a step, and that step's stride. Readings come on the steps where `state.sampling` is set."""
     if readings and math.isfinite(readings.energy + readings.raw_energy):
         state = _informed(state, readings)
-    rows = state.rows
-    batch = min(1, rows / _FULL_BATCH)
+    batch = min(1, state.rows / _FULL_BATCH)
     stride = Stride(
         radius=state.trust * state.progress**_RADIUS_POWER * batch**0.5,
         damping=max(MIN_DAMPING, _DAMPING * state.progress**_DAMPING_POWER),
         forgetting=state.forgetting,
-        memorising=state.memorising * min(1, state.steps / (_MEMORISING_ONSET * rows)) ** 2,
         averaging=_AVERAGING * batch,
         feeding=not state.sampling and state.steps % _FEEDING_INTERVAL == 0,
         pushing=readings is not None and readings.agreement > _PUSHING,
