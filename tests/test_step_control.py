@@ -88,7 +88,7 @@ def test_progress_is_given_back_quickly_only_while_gradients_agree(agreement, ri
 def test_harm_cuts_the_trust_once_and_it_regrows(running):
     assert drive([2.9], running)[0].trust == 1
     trusts = [stride.control.trust for stride in drive([3.1, 3.05, 2, 1], running)[1]]
-    assert trusts == pytest.approx([0.25 * 1.2**sampling for sampling in range(4)])
+    assert trusts == pytest.approx([0.25 * 1.1**sampling for sampling in range(4)])
 
 
 def test_a_rise_from_a_loss_scaler_or_from_clipping_is_no_harm(running):
@@ -119,7 +119,7 @@ def test_memorising_is_a_fall_in_the_mean_energy_that_the_hardest_rows_do_not_sh
     assert smooth.memorising < 1e-6
     assert memorised.memorising == pytest.approx(0.99**2)
     assert memorised.forgetting > 0.99
-    early = memorised._replace(steps=100)
+    early = memorised._replace(steps=125)
     assert early.memorising_by(inputs=256) == pytest.approx(0.99**2 / 4)
     assert early.memorising_by(inputs=1024) == pytest.approx(0.99**2)
 

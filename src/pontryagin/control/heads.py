@@ -26,7 +26,7 @@ class Heads:
             elif source := node.metadata[self]:
                 self._inner.add(source)
         if z.grad_fn is not None:
-            z.grad_fn.metadata[self] = layer  # type: ignore[attr-defined]
+            z.grad_fn.metadata[self] = layer  # type: ignore[index]
         if replayed:
             self._inner.add(layer)
 

@@ -38,7 +38,8 @@ def other_matrices(
     for weight, following in zip(parameters, [*parameters[1:], None], strict=True):
         if weight in known or weight in left_out or not _is_matrix(weight):
             continue
-        bias = None if claims[bias := biases.get(weight, following)] > 1 else bias
+        bias: Any = biases.get(weight, following)
+        bias = None if claims[bias] > 1 else bias
         if bias is not None and (bias.shape, bias.dtype, bias.device) != (
             weight.shape[:1],
             weight.dtype,

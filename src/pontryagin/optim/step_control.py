@@ -22,11 +22,11 @@ _LEAST_TRUST = 2.0**-12
 _HARM, _HARM_WITH_DERIVATIVES = math.log(3), math.log(27)
 _FAST_RAMP, _RAMP, _RAMP_FROM = 3.0, 1.7, 1 / 16  # Of the trust, in one step, below and above the third
 _STALLED = 0.1  # The least fall in the energy's logarithm that counts
-_HARM_CUT, _OSCILLATION_CUT, _REGROWTH = 0.25, 0.7, 1.2
+_HARM_CUT, _OSCILLATION_CUT, _REGROWTH = 0.25, 0.7, 1.1
 
 _AVERAGING, _HARD_AVERAGING = 0.25, 0.3  # Of the moments, and of the hardest rows' energy, in one sampling
 _FULL_BATCH = 64
-_MEMORISING_ONSET = 200  # Steps until it is damped in full, for a layer with as many inputs as the batch has rows
+_MEMORISING_ONSET = 250  # Steps until it is damped in full, for a layer with as many inputs as the batch has rows
 _LONGEST_INTERVAL = 31  # A prime, so that a branch that runs on every second or third step is seen
 _FEEDING_INTERVAL = 3
 
@@ -132,7 +132,7 @@ def _with_trust(state: Control, readings: Readings) -> Control:
         factor = 1
     elif readings.agreement < _OSCILLATING:
         stalled = readings.energy > min(state.energies, default=math.inf) - _STALLED
-        factor = _OSCILLATION_CUT if stalled and not state.precise else 1
+        factor = _OSCILLATION_CUT if stalled and state.progress > _PRECISE else 1
     else:
         factor = _REGROWTH
     trust = min(1.0, max(_LEAST_TRUST, state.trust * factor))
