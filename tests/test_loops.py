@@ -232,7 +232,7 @@ def test_blocks_compiled_one_by_one_share_a_graph():
     for block in model[1:-1]:
         block.compile(backend="aot_eager", fullgraph=True)
     train(model, optimizer, *regression(), 3)
-    assert set(rules(optimizer).values()) == {"closed form"}
+    assert all(entry.reason.endswith("from rows") for entry in optimizer.plan() if entry.state_bytes)
 
 
 def test_passes_that_reach_no_weight_keep_nothing_alive():

@@ -12,11 +12,17 @@ _numbers = itertools.count()
 _taps: "weakref.WeakValueDictionary[int, CompiledTap]" = weakref.WeakValueDictionary()
 
 
+def is_exporting() -> bool:
+    """Traced directly, PyTorch 2.11's own function is true under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 class CompiledTap:
     """Passes z through, and calls `receive(x, z, costate)` during the backward pass."""
 
     def __init__(self, receive: Callable[[Tensor, Tensor, Tensor], None]) -> None:
         self.receive = receive
+        torch.compiler.assume_constant_result(is_exporting)  # Here, since it imports the compiler.
         # A tensor, so that identical blocks can share one compiled graph.
         self.number = torch.tensor(next(_numbers), device="cpu")
         _taps[int(self.number)] = self

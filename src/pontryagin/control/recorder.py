@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from torch.utils.module_tracker import ModuleTracker
 
-from pontryagin.control.compiled import CompiledTap
+from pontryagin.control.compiled import CompiledTap, is_exporting
 from pontryagin.control.final_norm import final_norms, inverse_gain
 from pontryagin.control.heads import Heads
 from pontryagin.control.layers import AffineLayer, working_dtype
@@ -173,7 +173,7 @@ class Recorder:
             return None
         x = arguments[0] if arguments else next(iter(keywords.values()))
         if torch.compiler.is_compiling():
-            return None if torch.compiler.is_exporting() or not module.weight.requires_grad else tap(x, z)
+            return None if is_exporting() or not module.weight.requires_grad else tap(x, z)
         if z.is_nested or torch.jit.is_tracing() or not (self._count(layer, z) and self.sampling):
             return None
         if not _PASSES.is_bw:  # What is staged was left by a pass that computed no weight gradient.
