@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pontryagin.control.rows import Sample
 from pontryagin.curvature.blocks import Layout, Side
+from pontryagin.curvature.factor import tiny
 
 
 class Moments(NamedTuple):
@@ -31,9 +32,8 @@ def measure(sample: Sample, layout: Layout, last_size: Tensor) -> Moments:
     `last_size` is the `Sample.size` of the last layer.
     """
     uses = sample.uses
-    tiny = torch.finfo(uses[0].costates.dtype).tiny
     largest = [rows.costates.abs().amax() for rows in uses]
-    scale = (largest[0] if len(uses) == 1 else torch.stack(largest).amax()).clamp_min(tiny)
+    scale = (largest[0] if len(uses) == 1 else torch.stack(largest).amax()).clamp_min(tiny(largest[0]))
     inputs, costates = [], []
     for rows in uses:
         a = F.pad(rows.inputs, (0, 1), value=float(rows is sample.calls)) if layout.biased else rows.inputs
@@ -44,5 +44,5 @@ def measure(sample: Sample, layout: Layout, last_size: Tensor) -> Moments:
     gain = (traces.sum().sqrt_() * (scale / last_size.to(scale))).nan_to_num_(0, 0, 0)
     if len(uses) == 1:
         return Moments(inputs[0], costates[0], gain)
-    shares = traces + tiny
+    shares = traces + tiny(traces)
     return Moments(torch.tensordot(shares / shares.sum(), torch.stack(inputs), 1), every.sum(0), gain)
