@@ -1,4 +1,8 @@
-"""Constrained weights against tuned peers, on MNIST and Fashion-MNIST, one thread.
+"""Constrained weights on MNIST and Fashion-MNIST, on one thread.
+
+python benchmarks/constrained.py          each set beside its tuned peers, in the same seconds
+python benchmarks/constrained.py sizes    each set's file and accuracy, at fixed steps
+python benchmarks/constrained.py tune     only the peers' tuning
 
 Peers are tuned one setting at a time on validation loss. Delete their files in `results/peers/` to tune again.
 """
@@ -8,13 +12,12 @@ import math
 import sys
 from functools import cache, partial
 from itertools import pairwise
-from statistics import median
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from constrained_peers import Bop, Clipped, GradualPruning, StraightThrough
-from peers import SEEDS, path_of, side_by_side
+from constrained_peers import Bop, Clipped, GradualPruning, StraightThrough, TernaryStraightThrough
+from peers import SEEDS, path_of
 from shared import DATA, FASHION, save
 from tasks import three_ways
 from torch import nn
@@ -25,11 +28,9 @@ from pontryagin.data.images import read_idx_images
 from pontryagin.files import write_json
 from pontryagin.models.packed import packed_bytes
 from pontryagin.report.text import median_and_range
-from pontryagin.training.methods import make_optimizer
 
 FOLDERS = {"mnist": DATA / "mnist", "fashion": FASHION}
-BUDGETS = {"dense": (1100, 200), "conv": (550, 100)}  # Steps and batch size: four epochs, and one
-
+BUDGETS = {"dense": (400, 200), "conv": (200, 100)}  # The peers' steps, and the batch size
 
 OURS = {
     "float": None,
@@ -43,14 +44,20 @@ OURS = {
 }
 PRUNING = partial(GradualPruning, steps=BUDGETS["dense"][0])
 PEERS = {  # How to build each, and the settings that its search starts from
-    "adamw": (partial(make_optimizer, "adamw"), {"lr": 0.01}),
-    "straight-through": (StraightThrough, {"free_lr": 0.03, "lr": 0.01}),
-    "bop": (Bop, {"free_lr": 0.03, "rate": 0.003, "threshold": 1e-6}),
-    "pruning 90": (partial(PRUNING, sparsity=0.9), {"lr": 0.02, "end": 0.5}),
-    "pruning 98": (partial(PRUNING, sparsity=0.98), {"lr": 0.02, "end": 0.5}),
-    "clipped": (Clipped, {"free_lr": 0.1, "lr": 0.03}),
+    "straight-through": (StraightThrough, {"free_lr": 0.06, "lr": 0.006}),
+    "bop": (Bop, {"free_lr": 0.06, "rate": 0.003, "threshold": 1e-6}),
+    "ternary straight-through": (TernaryStraightThrough, {"free_lr": 0.06, "lr": 0.006}),
+    "pruning 90": (partial(PRUNING, sparsity=0.9), {"lr": 0.03, "end": 0.5}),
+    "pruning 98": (partial(PRUNING, sparsity=0.98), {"lr": 0.03, "end": 0.5}),
+    "clipped": (Clipped, {"free_lr": 0.04, "lr": 0.03}),
 }
-RACES = [(net, "binary", ("straight-through", "bop")) for net in BUDGETS] + [("dense", "box", ("clipped",))]
+RACES = {
+    **{(kind, "binary"): ("straight-through", "bop") for kind in BUDGETS},
+    **{(kind, "ternary"): ("ternary straight-through",) for kind in BUDGETS},
+    ("dense", "sparse 90"): ("pruning 90",),
+    ("dense", "sparse 98"): ("pruning 98",),
+    ("dense", "box"): ("clipped",),
+}
 
 
 @cache
@@ -71,7 +78,7 @@ def network(kind):
     return nn.Sequential(*layers[:-1]).to(memory_format=torch.channels_last)
 
 
-def trial(data, kind, method, seed, settings=None, share=1.0):
+def trial(data, kind, method, seed, settings=None, seconds=None):
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     model, (steps, batch), (train, *scored) = network(kind), BUDGETS[kind], splits(data)
@@ -79,7 +86,7 @@ def trial(data, kind, method, seed, settings=None, share=1.0):
         optimizer = pt.FastEMSA(pt.constrain(model, {"*": OURS[method]}))
     else:
         optimizer = PEERS[method][0](model, **settings or tuned(data, kind, method)["best"])
-    budget = {"steps": round(share * steps), "batch_size": batch}
+    budget = {"batch_size": batch} | ({"seconds": seconds} if seconds else {"steps": steps})
     run = pt.fit(model, train, "cross_entropy", optimizer=optimizer, seed=seed, progress=False, **budget)
     result = {"steps": run.steps, "seconds": run.seconds, "bytes": len(packed_bytes(model))}
     for name, (x, y) in zip(("val", "test"), scored[: 1 if settings else 2], strict=False):
@@ -101,40 +108,38 @@ def tuned(data, kind, method):
     return json.loads(path.read_text())
 
 
-def tune(case):
-    return tuned(*case)
-
-
-def every_seed(case):
-    return [trial(*case, seed) for seed in SEEDS]
-
-
 def race(data, kind, ours, peers):
-    """At equal steps, and then with our steps cut to the seconds of the faster peer."""
+    """With each seed, we get the seconds that the faster peer has just taken."""
     runs = {method: [] for method in (*peers, ours)}
     for seed in SEEDS:
-        for method, results in runs.items():
-            results.append(trial(data, kind, method, seed))
-    seconds = {method: median(result["seconds"] for result in results) for method, results in runs.items()}
-    share = 0.95 * min(seconds[peer] for peer in peers) / seconds[ours]
-    runs[f"{ours}, same time"] = [trial(data, kind, ours, seed, share=share) for seed in SEEDS]
+        for peer in peers:
+            runs[peer].append(trial(data, kind, peer, seed))
+        runs[ours].append(trial(data, kind, ours, seed, seconds=min(runs[peer][-1]["seconds"] for peer in peers)))
     return {(data, kind, method): results for method, results in runs.items()}
 
 
+def report(name, results):
+    for case, runs in results.items():
+        print(case, {key: median_and_range([run[key] for run in runs], ".4g") for key in runs[0] if "val" not in key})
+    save(name, {" / ".join(case): runs for case, runs in results.items()})
+
+
+def sizes():
+    cases = [(data, "dense", method) for data in FOLDERS for method in OURS if method != "box"]
+    return {case: [{k: v for k, v in trial(*case, seed).items() if k != "seconds"} for seed in SEEDS] for case in cases}
+
+
+def main(part="races"):
+    if part == "sizes":
+        return report("constrained-sizes", sizes())
+    races = [(data, kind, ours, peers) for data in FOLDERS for (kind, ours), peers in RACES.items()]
+    for data, kind, _, peers in races:
+        for peer in peers:
+            tuned(data, kind, peer)
+    if part != "tune":
+        trial("mnist", "conv", "binary", 0, seconds=0.5)  # So that the first peer does not pay for warming up
+        report("constrained", {case: runs for entry in races for case, runs in race(*entry).items()})
+
+
 if __name__ == "__main__":
-    timed = [(data, kind, method) for data in FOLDERS for kind, ours, peers in RACES for method in (ours, *peers)]
-    untimed = [case for data in FOLDERS for method in (*OURS, *PEERS) if (case := (data, "dense", method)) not in timed]
-    side_by_side(tune, [case for case in timed + untimed if case[2] in PEERS])
-    if sys.argv[1:] != ["tune"]:
-        results = side_by_side(every_seed, untimed)
-        for runs in results.values():
-            for run in runs:
-                del run["seconds"]  # These ran side by side.
-        for data in FOLDERS:
-            for entry in RACES:
-                results |= race(data, *entry)
-        for case, runs in results.items():
-            print(
-                case, {key: median_and_range([run[key] for run in runs], ".4g") for key in runs[0] if "val" not in key}
-            )
-        save("constrained", {" / ".join(case): runs for case, runs in results.items()})
+    main(*sys.argv[1:])

@@ -62,6 +62,15 @@ class StraightThrough(Peer):
             torch.copysign(scale, copy.clamp_(-1, 1), out=weight.data)
 
 
+class TernaryStraightThrough(StraightThrough):
+    """Li, Zhang and Liu 2016: a weight is zero while its hidden copy is under 0.7 of its row's mean size."""
+
+    def finish(self):
+        for weight, copy, scale in self.parts:
+            sizes = torch.abs(copy, out=weight.data)
+            sizes.gt_(0.7 * sizes.mean(tuple(range(1, weight.ndim)), keepdim=True)).mul_(1.35 * scale).copysign_(copy)
+
+
 class Bop(Peer):
     """Helwegen et al. 2019: flip a weight once its average gradient opposes it by more than a threshold.
 
@@ -85,17 +94,18 @@ class Bop(Peer):
 class GradualPruning(Peer):
     """Zhu and Gupta 2017: start dense, and prune each layer's smallest weights on a cubic schedule.
 
-    Pruning starts after a tenth of the steps, happens every 20, and ends at the share `end` of them.
+    Pruning starts after a tenth of the steps, happens every 10, and ends at the share `end` of them.
     """
 
     def __init__(self, model, lr, end, sparsity, steps):
         self.masks = {weight: torch.ones_like(weight) for weight in weights_of(model)}
-        self.sparsity, self.first, self.last, self.taken = sparsity, steps // 10, int(min(end, 1) * steps), 0
+        self.sparsity, self.first, self.taken = sparsity, steps // 10, 0
+        self.last = max(self.first + 1, int(min(end, 1) * steps))
         super().__init__(model.parameters(), lr)
 
     def prepare(self):
         self.taken += 1
-        if self.first < self.taken <= self.last and (self.last - self.taken) % 20 == 0:
+        if self.first < self.taken <= self.last and (self.last - self.taken) % 10 == 0:
             share = self.sparsity * (1 - ((self.last - self.taken) / (self.last - self.first)) ** 3)
             for weight, mask in self.masks.items():
                 sizes = (weight * mask).abs()

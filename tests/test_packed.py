@@ -107,7 +107,7 @@ def assert_refused(model, path, message):
 
 
 def test_newer_and_inconsistent_files(path):
-    assert_refused(nn.Linear(5, 2), written_by_hand(path, version=3), "Upgrade")
+    assert_refused(nn.Linear(5, 2), written_by_hand(path, version=4), "Upgrade")
     for part in ("mask", "levels", "planes", "scale"):
         changes = {f"weight:{part}": torch.zeros(1 if part == "levels" else 3, dtype=torch.uint8)}
         assert_refused(nn.Linear(5, 2), written_by_hand(path, **changes), "damaged")

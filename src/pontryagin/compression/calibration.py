@@ -21,6 +21,7 @@ from pontryagin.compression.state_error import Solved, StateError
 from pontryagin.control.layers import AffineLayer
 from pontryagin.control.replay import device_of, evaluating
 from pontryagin.maximisers.sets import WeightSet
+from pontryagin.models.attention import is_attention, projected_by
 from pontryagin.optim.precision import full_precision
 from pontryagin.training.inputs import caller
 
@@ -31,7 +32,12 @@ MOST_BYTES = 2**31  # Of one layer's inputs, over all the passes that wait there
 class _Call(NamedTuple):
     layer: AffineLayer
     module: nn.Module
-    x: Tensor
+    inputs: list[Tensor]
+    earlier: tuple[AffineLayer, ...] = ()  # Layers of the same module, which have yet to run
+
+
+def _shapes(call: _Call | None) -> list[torch.Size]:
+    return [x.shape for x in call.inputs] if call else []
 
 
 def _attended(attention: nn.MultiheadAttention, arguments: Any, keywords: Any) -> Tensor:
@@ -60,12 +66,21 @@ def _holding(values: Mapping[Any, Tensor]) -> Iterator[None]:
 def _watching(model: nn.Module, layers: list[AffineLayer], on_call: Callable[[_Call], None]) -> Iterator[None]:
     """Inside, `on_call` hears of each call of a layer just before it runs."""
     owners = {module: layer for layer in layers for module in layer.modules}
+    projections: dict[nn.Module, dict[str, AffineLayer]] = {}
+    for layer in layers:
+        if layer.holder:
+            projections.setdefault(layer.holder[0], {})[layer.holder[1]] = layer
 
     def before(module: nn.Module, arguments: Any, keywords: Any) -> None:
-        if isinstance(module, nn.MultiheadAttention):
-            on_call(_Call(owners[module.out_proj], module.out_proj, _attended(module, arguments, keywords)))
-        else:
-            on_call(_Call(owners[module], module, (*arguments, *keywords.values())[0]))
+        on_call(_Call(owners[module], module, [(*arguments, *keywords.values())[0]]))
+
+    def before_attention(module: Any, arguments: Any, keywords: Any) -> None:
+        earlier: tuple[AffineLayer, ...] = ()
+        for name, layer in projections.get(module, {}).items():
+            on_call(_Call(layer, module, projected_by(name, arguments, keywords), earlier))
+            earlier += (layer,)
+        if module.out_proj in owners:
+            on_call(_Call(owners[module.out_proj], module.out_proj, [_attended(module, arguments, keywords)], earlier))
 
     with ExitStack() as stack:
         # The fast path of PyTorch's transformer gives its layers nested tensors.
@@ -73,8 +88,9 @@ def _watching(model: nn.Module, layers: list[AffineLayer], on_call: Callable[[_C
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
-            if module in owners or (type(module) is nn.MultiheadAttention and module.out_proj in owners):
-                stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+            if module in owners or is_attention(module):
+                hook = before if module in owners else before_attention
+                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         yield
 
 
@@ -102,14 +118,14 @@ class _Calibration:
 
         def count(call: _Call) -> None:
             self._calls[call.layer] += 1
-            sizes.append(2 * call.x.nbytes)
+            sizes.append(2 * sum(x.nbytes for x in set(call.inputs)))
 
         with _watching(model, list(sets), count):
             self._forward(copied(first))
         self._batches = [first, *itertools.islice(inputs, max(0, min(MOST_BATCHES, MOST_BYTES // max(sizes)) - 1))]
 
     def _settle(self, error: StateError) -> None:
-        if error.rows:
+        if error.reached:
             self.solved[error.layer] = error.solve(self._sets[error.layer])
 
     def solve_repeated(self) -> None:
@@ -118,7 +134,7 @@ class _Calibration:
         for x in self._batches if errors else ():
 
             def add(call: _Call, x: Any = x) -> None:
-                errors[call.layer].add(call.module, call.x, None, _real_rows(x))
+                errors[call.layer].add(call.module, call.inputs, None, _real_rows(x))
 
             with _watching(self._model, list(errors), add):
                 self._forward(copied(x))
@@ -137,8 +153,9 @@ class _Calibration:
             assert isinstance(own, PausedPass), "A model that starts threads of its own cannot be calibrated."
             if call.layer not in self.solved:
                 own.pause(call, holders[call.module])
-            for parameter, value in self.solved[call.layer].values.items() if call.layer in self.solved else ():
-                parameter.data = value if own in with_new_weights else originals[parameter]
+            for layer in filter(self.solved.__contains__, (*call.earlier, call.layer)):
+                for parameter, value in self.solved[layer].values.items():
+                    parameter.data = value if own in with_new_weights else originals[parameter]
 
         with _holding(originals), _watching(self._model, layers, on_call), ExitStack() as stack:
             due = [*before, *after]
@@ -160,10 +177,11 @@ class _Calibration:
         """Takes each batch's call with the original weights and with the new, where it made one."""
         error, pairs = StateError(layer, len(self._batches)), list(zip(before, after, strict=True))
         # Where the data chooses a row's route, as among experts, the two passes may bring different rows.
-        same_rows = all((old and old.x.shape) == (new and new.x.shape) for old, new in pairs)
+        same_rows = all(_shapes(old) == _shapes(new) for old, new in pairs)
         for (old, new), x in zip(pairs, self._batches, strict=True):
             if call := new or old:
-                error.add(call.module, call.x, old.x if old and same_rows and self.solved else None, _real_rows(x))
+                originals = old.inputs if old and same_rows and self.solved else None
+                error.add(call.module, call.inputs, originals, _real_rows(x))
         self._settle(error)
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from pontryagin.compression.calibration import calibrate
-from pontryagin.control.layers import AffineLayer, find_affine_layers
+from pontryagin.control.layers import AffineLayer
 from pontryagin.maximisers.sets import WeightSet
-from pontryagin.models.constraints import Model, confine, set_free
+from pontryagin.models.constraints import Model, confine, constrainable_layers, holder_of, set_free
 from pontryagin.optim.checks import check_weights_at_hand
 
 _LISTED = 8
@@ -35,11 +35,12 @@ def _check_set(weight_set: WeightSet) -> None:
 
 def _check_room(layer: AffineLayer, weight_set: WeightSet) -> None:
     if not weight_set.most_nonzero(entries := layer.weight.numel()):
-        raise ValueError(f"{weight_set!r} would zero all {entries} weights of {layer.modules[0]}. Lower the sparsity.")
+        owner = holder_of(layer)[0]
+        raise ValueError(f"{weight_set!r} would zero all {entries} weights of {owner}. Lower the sparsity.")
 
 
 def _named_layers(model: nn.Module) -> dict[str, AffineLayer]:
-    layers: dict[Tensor, AffineLayer] = {layer.weight: layer for layer in find_affine_layers(model)}
+    layers: dict[Tensor, AffineLayer] = {layer.weight: layer for layer in constrainable_layers(model)}
     return {name: layers[p] for name, p in model.named_parameters(remove_duplicate=False) if p in layers}
 
 
@@ -51,17 +52,17 @@ def _matching(pattern: str, named: dict[str, AffineLayer]) -> list[AffineLayer]:
     ]
     if not matched:
         raise ValueError(
-            f"{pattern!r} matches no dense or convolutional layer with a weight of its own. The model has "
-            f"{_listed(list(named)) or 'none'}."
+            f"{pattern!r} matches no dense, convolutional or attention layer with a weight of its own. The model "
+            f"has {_listed(list(named)) or 'none'}."
         )
     return matched
 
 
 def constrain(model: Model, sets: Mapping[str, WeightSet | None], *, data: Any = None) -> Model:
-    """Confine dense and convolutional weights to sets, in place, and return the model. `FastEMSA` keeps them there.
+    """Confine dense, convolutional and attention weights to sets, in place. `FastEMSA` keeps them there.
 
     Args:
-        model: The network. After an error it is as it was.
+        model: The network, which is returned. After an error it is as it was.
         sets: Each key is a shell pattern, such as "blocks.*", for the name of a layer, of its weight, or of a module
             that holds it. A later pattern overrides an earlier one, and None leaves a layer free. Biases are free.
         data: Typical inputs for a trained model: one batch, or a list, DataLoader or iterator of batches. Each layer

@@ -10,15 +10,18 @@ the original outputs follows GPFQ (Lybrand and Saab 2021).
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from pontryagin.control.layers import AffineLayer, working_dtype
-from pontryagin.maximisers.into_set import enter_set, in_blocks, joined
+from pontryagin.maximisers.into_set import enter_set
 from pontryagin.maximisers.sets import WeightSet
-from pontryagin.models.constraints import attach
+from pontryagin.maximisers.within_set import in_blocks, joined
+from pontryagin.models.attention import PROJECTED
+from pontryagin.models.constraints import attach, holder_of
 
 _LARGEST_BLOCK = 4096
 _CHUNK = 4096  # Rows at a time
@@ -39,8 +42,15 @@ class Solved(NamedTuple):
             parameter.copy_(value)
 
 
-class StateError:
-    """Sums over rows, for each diagonal block of A. `calls` is how many calls of the layer share the rows to read."""
+class _Moments(NamedTuple):
+    inputs: Tensor  # A, damped, in blocks
+    slope: Tensor  # M
+    mean_input: Tensor
+    mean_error: Tensor
+
+
+class _Sums:
+    """Over the rows of one input, for each diagonal block of A."""
 
     def __init__(self, layer: AffineLayer, calls: int) -> None:
         self.layer, self.rows, self._dtype = layer, 0, working_dtype(layer.weight)
@@ -48,9 +58,9 @@ class StateError:
         self._size = size = -(-layer.inputs // self._blocks)
         self._most_rows = -(-max(_ENOUGH_ROWS, _ENOUGH_ROWS_AN_INPUT * size) // calls)
         self._generator = torch.Generator().manual_seed(0)
-        self._weights = layer.as_matrices(layer.weight.detach()).to(self._dtype)
-        self._by_block = in_blocks(self._weights, self._blocks, size)
-        count, zeros = len(self._by_block), self._weights.new_zeros
+        self.weights = layer.as_matrices(layer.weight.detach()).to(self._dtype)
+        self._by_block = in_blocks(self.weights, self._blocks, size)
+        count, zeros = len(self._by_block), self.weights.new_zeros
         self._moment, self._slope = zeros(count, size, size), zeros(count, layer.outputs, size)
         self._origin, self._input_sum, self._error_sum = (zeros(count, 1, n) for n in (size, size, layer.outputs))
 
@@ -73,7 +83,6 @@ class StateError:
         return (chunk for chunk in index[: self._most_rows].split(_CHUNK) if len(chunk))
 
     def add(self, module: nn.Module, x: Tensor, original: Tensor | None, real: Tensor | None) -> None:
-        """One call, on x where the original model had `original`. `real` is zero at the rows that are padding."""
         if not self.layer.convolution and x.shape[-1] != self.layer.inputs:
             raise ValueError(f"One of the batches gives {module} an input of {tuple(x.shape)}, which does not fit it.")
         if not x.numel():
@@ -98,20 +107,46 @@ class StateError:
         usual = varying.median() if len(varying) else 1.0
         diagonal.copy_(diagonal + (_DAMPING + _DAMPING_FOR_FEW_ROWS * self._size / self.rows) * (diagonal + usual))
 
-    def solve(self, weight_set: WeightSet) -> Solved:
+    def moments(self) -> _Moments:
         layer, moment, slope = self.layer, self._moment / self.rows, self._slope / self.rows
         mean, mean_error = self._input_sum / self.rows, self._error_sum / self.rows
         if not (moment.isfinite().all() and slope.isfinite().all()):
-            raise ValueError(f"On this data, the input of {layer.modules[0]} holds NaN or infinite values.")
+            raise ValueError(f"On this data, the input of {holder_of(layer)[0]} holds NaN or infinite values.")
         if layer.bias is not None:
             moment.baddbmm_(mean.mT, mean, alpha=-1)
             slope.baddbmm_(mean_error.mT, mean, alpha=-1)
         self._damp(moment)
-        codes, scale = enter_set(weight_set, self._weights, self._joined(slope), moment)
+        mean_error = mean_error.view(layer.groups, -1, layer.outputs).sum(1, keepdim=True)
+        return _Moments(moment, self._joined(slope), self._joined(mean + self._origin), mean_error)
+
+
+class StateError:
+    """`calls` is how many calls of the layer share the rows to read.
+
+    Attention's packed projection has three inputs. Their thirds of its rows are solved as groups, with one quota.
+    """
+
+    def __init__(self, layer: AffineLayer, calls: int) -> None:
+        count = len(PROJECTED[layer.holder[1]]) if layer.holder else 1
+        self.layer = layer
+        self._sums = [_Sums(replace(layer, weight=part), calls) for part in layer.weight.chunk(count)]  # type: ignore[arg-type]
+
+    @property
+    def reached(self) -> bool:
+        return all(sums.rows for sums in self._sums)
+
+    def add(self, module: nn.Module, inputs: list[Tensor], originals: list[Tensor] | None, real: Tensor | None) -> None:
+        """One call, on `inputs` where the original model had `originals`. `real` is zero at the rows that are padding."""
+        for number, sums in enumerate(self._sums):
+            sums.add(module, inputs[number], originals[number] if originals else None, real)
+
+    def solve(self, weight_set: WeightSet) -> Solved:
+        layer, before = self.layer, torch.cat([sums.weights for sums in self._sums])
+        moments = _Moments(*map(torch.cat, zip(*(sums.moments() for sums in self._sums), strict=True)))
+        codes, scale = enter_set(weight_set, before, moments.slope, moments.inputs)
         weights = codes.to(layer.weight) if scale is None else codes.to(layer.weight) * scale.to(layer.weight)
         values = {layer.weight: layer.as_weight(weights).contiguous()}
         if layer.bias is not None:
-            shift = mean_error.view(layer.groups, -1, layer.outputs).sum(1, keepdim=True)
-            shift -= self._joined(mean + self._origin) @ (weights - self._weights).mT
+            shift = moments.mean_error - moments.mean_input @ (weights - before).mT
             values[layer.bias] = (layer.bias.detach() + shift.flatten()).to(layer.bias)
         return Solved(layer, weight_set, scale, values)

@@ -39,6 +39,7 @@ class AffineLayer:
     modules: list[nn.Module] = field(default_factory=list)
     table: bool = False  # Whether an embedding looks rows up in it
     output_axes: int = 1  # How many of the weight's first axes count its outputs
+    holder: tuple[nn.Module, str] | None = None  # With no `modules`: whose weight it is, and under what name
 
     @cached_property
     def shape(self) -> torch.Size:

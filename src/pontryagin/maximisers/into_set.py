@@ -1,32 +1,19 @@
 """The maximum of `within_set`, for a weight that starts outside its set and has one solve to get there.
 
-`improve` moves few entries at a time, and would stay near the rounded weights. Here a free copy and a copy in the set
+`take_turn` moves few entries at a time, and would stay near the rounded weights. Here a free copy and a copy in the set
 are drawn together by a rising penalty: the alternating direction method of multipliers, as ALPS (Meng and others
 2024) uses it for pruning. Each of its two halves is solved exactly, the second by the `choose` that training uses.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pontryagin.maximisers.sets import WeightSet
-from pontryagin.maximisers.within_set import choose, project
+from pontryagin.maximisers.within_set import choose, in_blocks, joined, project
 
 _PENALTIES = (0.05, 0.15, 0.45, 1.35)  # Times A's diagonal
 _ROUNDS, _CHEAP_ROUNDS = 5, 15  # At each penalty
 _CHEAP = 2**28  # Multiplications in a round
-
-
-def in_blocks(x: Tensor, blocks: int, size: int) -> Tensor:
-    """(groups, rows, inputs) as (groups · blocks, rows, size), padded with zeros."""
-    if missing := blocks * size - x.shape[2]:
-        x = F.pad(x, (0, missing))
-    return x.unflatten(2, (blocks, size)).transpose(1, 2).flatten(0, 1)
-
-
-def joined(x: Tensor, groups: int, inputs: int) -> Tensor:
-    """Undoes `in_blocks`."""
-    return x.unflatten(0, (groups, -1)).transpose(1, 2).flatten(2)[..., :inputs]
 
 
 def _refitted(scale: Tensor, along: Tensor, lengths: Tensor) -> Tensor:
@@ -36,7 +23,7 @@ def _refitted(scale: Tensor, along: Tensor, lengths: Tensor) -> Tensor:
 def enter_set(weight_set: WeightSet, weights: Tensor, slope: Tensor, metric: Tensor) -> tuple[Tensor, Tensor | None]:
     """Codes and scales, as from `project`, whose move D from `weights` has a high tr(Dᵀ M) − ½ tr(D A Dᵀ).
 
-    Shapes are those of `improve`, with blocks of any size. A must be positive definite.
+    Shapes are those of `within_set`, with blocks of any size. A must be positive definite.
     """
     (groups, _, inputs), most_nonzero = weights.shape, weight_set.most_nonzero(weights.numel())
     diagonal = metric.diagonal(dim1=1, dim2=2)

@@ -3,15 +3,29 @@
 Codes and M are (groups, outputs, inputs). A is block diagonal, stored as (groups · blocks, size, size).
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pontryagin.maximisers.sets import WeightSet
 
-TURNS = 8
-_CAUTION = 1.3  # A move must gain more than the model asks, or noise flips weights back and forth.
+TURNS = 4
+_BARGAIN = 0.25  # Of the price. An entry that gains less gives its room up to the other turns.
 _LARGEST_CODES = (1, 2, 3, 4, 5.5, 7, 8, 10, 12, 15, 21, 31, 63, 127)  # What a row's largest entry is tried as
+
+
+def in_blocks(x: Tensor, blocks: int, size: int) -> Tensor:
+    """(groups, rows, inputs) as (groups · blocks, rows, size), padded with zeros."""
+    if missing := blocks * size - x.shape[2]:
+        x = F.pad(x, (0, missing))
+    return x.unflatten(2, (blocks, size)).transpose(1, 2).flatten(0, 1)
+
+
+def joined(x: Tensor, groups: int, inputs: int) -> Tensor:
+    """Undoes `in_blocks`."""
+    return x.unflatten(0, (groups, -1)).transpose(1, 2).flatten(2)[..., :inputs]
 
 
 def _gains(wanted: Tensor, codes: Tensor, stiffness: Tensor) -> Tensor:
@@ -59,52 +73,49 @@ def project(weight_set: WeightSet, weights: Tensor, stiffness: Tensor | None = N
     return weight_set.nearest(weights / best), best
 
 
-def _share_out(gains: Tensor, most_nonzero: int) -> tuple[Tensor, list[int]]:
-    """The price λ of being non-zero, and how many such entries each turn may have. Turns run along dimension 2."""
-    price = gains.flatten().kthvalue(max(1, gains.numel() - most_nonzero)).values
-    claims = (gains > price).sum((0, 1, 3)).cumsum(0).tolist()
-    claims = claims if claims[-1] else list(range(1, len(claims) + 1))
-    ends = [most_nonzero * claim // claims[-1] for claim in claims]
-    return price, [end - start for start, end in zip([0, *ends], ends, strict=False)]
+class Turn(NamedTuple):
+    """Every `TURNS`-th column, since neighbours are the most alike, and A's part for them."""
+
+    columns: slice
+    rows: Tensor  # (groups · blocks, share, size)
+    among: Tensor  # (groups · blocks, share, share)
+    diagonal: Tensor  # (groups, 1, columns)
 
 
-def improve(weight_set: WeightSet, codes: Tensor, slope: Tensor, metric: Tensor) -> tuple[Tensor, Tensor]:
-    """One pass of block coordinate ascent. Gives the new codes, and the slope that is left at them, M − D A.
+def turn_of(metric: Tensor, number: int, groups: int, inputs: int) -> Turn:
+    """A's blocks must divide into turns, unless they are smaller."""
+    columns = slice(number, None, min(TURNS, metric.shape[-1]))
+    among = metric[:, columns, columns].contiguous()
+    diagonal = joined(among.diagonal(dim1=1, dim2=2)[:, None], groups, len(range(inputs)[columns]))
+    return Turn(columns, metric[:, columns], among, diagonal.contiguous())
 
-    Columns take turns, so that later ones cancel the error of earlier ones. A turn takes every `TURNS`-th column,
-    since neighbours are the most alike. A's blocks must divide into turns, unless they are smaller.
+
+class Quota(NamedTuple):
+    room: int  # For entries that are not zero
+    price: Tensor  # The least gain for which one is worth its room
+
+
+def take_turn(
+    weight_set: WeightSet, codes: Tensor, slope: Tensor, turn: Turn, caution: float, quota: Quota | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """One step of block coordinate ascent: new codes for the turn's columns, whose codes and slope are given.
+
+    A move must gain `caution` times what the model charges. With a quota, the gain at its margin comes second.
     """
-    (groups, outputs, inputs), size = codes.shape, metric.shape[-1]
-    turns, blocks = min(TURNS, size), len(metric) // groups
-    share, most_nonzero = size // turns, weight_set.most_nonzero(codes.numel())
-
-    def by_turn(x: Tensor, filler: float) -> Tensor:
-        x = F.pad(x, (0, blocks * size - inputs), value=filler) if blocks * size > inputs else x
-        x = x.reshape(groups, outputs, blocks, share, turns).permute(0, 2, 1, 4, 3)
-        return x.clone(memory_format=torch.contiguous_format).view(-1, outputs, turns, share)
-
-    def by_column(x: Tensor) -> Tensor:
-        x = x.view(groups, blocks, outputs, turns, share).permute(0, 2, 1, 4, 3)
-        return x.reshape(groups, outputs, -1)[..., :inputs]
-
-    codes, slope = by_turn(codes, weight_set.nearest(torch.zeros(1)).item()), by_turn(slope, 0)
-    metric = metric.view(-1, share, turns, share, turns).permute(0, 2, 1, 4, 3).reshape(-1, size, size)
-    diagonal = metric.diagonal(dim1=1, dim2=2).reshape(-1, 1, turns, share)
-    stiffness, quotas = _CAUTION * diagonal, [codes.numel()] * turns
-    if weight_set.sparsity:
-        wanted = codes.addcdiv(slope, stiffness)
-        price, quotas = _share_out(_gains(wanted, weight_set.nearest(wanted), stiffness), most_nonzero)
-    parts = (x.unbind(2) for x in (codes, slope, diagonal, stiffness))
-    for turn, (old, pull, own, stiff) in enumerate(zip(*parts, strict=True)):
-        columns = slice(turn * share, (turn + 1) * share)
-        if share > 1:
-            # Entries that move together can overshoot. A trial shows by how much, and stiffens the row to match.
-            trial = weight_set.nearest(wanted := old.addcdiv(pull, stiff))
-            move = (trial.mul_(_gains(wanted, trial, stiff) > price) if weight_set.sparsity else trial).sub_(old)
-            together = torch.bmm(move, metric[:, columns, columns]).mul_(move).sum(2, keepdim=True)
-            alone = move.square_().mul_(own).sum(2, keepdim=True)
-            stiff = stiff * together.div_(alone).nan_to_num_(1).clamp_min_(1)
-        new = choose(weight_set, old.addcdiv(pull, stiff), stiff, quotas[turn])
-        slope.view(-1, outputs, size).baddbmm_(new - old, metric[:, columns], alpha=-1)
-        old.copy_(new)
-    return by_column(codes), by_column(slope)
+    (blocks, share, _), stiffness = turn.among.shape, caution * turn.diagonal
+    if share > 1:
+        # Entries that move together can overshoot. A trial shows by how much, and stiffens the row to match.
+        trial = weight_set.nearest(wanted := codes.addcdiv(slope, stiffness))
+        move = (trial.mul_(_gains(wanted, trial, stiffness).gt_(quota.price)) if quota else trial).sub_(codes)
+        pulled = joined(torch.bmm(in_blocks(move, blocks // len(codes), share), turn.among), len(codes), move.shape[2])
+        together, alone = pulled.mul_(move).sum(2, keepdim=True), move.square_() @ turn.diagonal.mT
+        stiffness = stiffness * together.div_(alone).nan_to_num_(1).clamp_min_(1)
+    new = weight_set.nearest(wanted := codes.addcdiv(slope, stiffness))
+    if quota is None:
+        return new, None
+    gains, margin = _gains(wanted, new, stiffness), _BARGAIN * quota.price
+    worth = torch.gt(gains, margin).flatten()
+    if (excess := len(claims := worth.nonzero()[:, 0]) - quota.room) > 0:
+        lost, places = gains.flatten()[claims].topk(excess, largest=False, sorted=False)
+        margin, worth[claims[places]] = lost.max(), False
+    return new.mul_(worth.view(new.shape)), margin

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from pontryagin.control.layers import AffineLayer, find_affine_layers, working_dtype
 from pontryagin.maximisers.sets import WeightSet
 from pontryagin.maximisers.within_set import project
+from pontryagin.models.attention import PROJECTED, input_projections
 
 Model = TypeVar("Model", bound=nn.Module)
-SCALE = "weight_scale"
-_SET, _HOOKS = "weight_set", "_weight_set_hooks"
+_NAMES = ("weight", *PROJECTED)
+_SET, _SCALE = "_set", "_scale"  # What follows a weight's name, in the names that its module keeps these under
+_HOOKS = "_weight_set_hooks"
 
 
 class _Listing:
@@ -34,13 +36,25 @@ class _Listing:
         self.every.discard(self)
 
 
+def holder_of(layer: AffineLayer) -> tuple[nn.Module, str]:
+    """The module that has the weight, and the weight's name there."""
+    return layer.holder or (layer.modules[0], "weight")
+
+
 def set_of(layer: AffineLayer) -> WeightSet | None:
-    found = vars(layer.modules[0]).get(_SET) if layer.modules else None
+    if not (layer.modules or layer.holder):
+        return None
+    owner, name = holder_of(layer)
+    found = vars(owner).get(name + _SET)
     return found if isinstance(found, WeightSet) else None
 
 
+def constrainable_layers(model: nn.Module) -> list[AffineLayer]:
+    return find_affine_layers(model) + input_projections(model)
+
+
 def constrained_layers(model: nn.Module) -> dict[AffineLayer, WeightSet]:
-    return {layer: weight_set for layer in find_affine_layers(model) if (weight_set := set_of(layer))}
+    return {layer: weight_set for layer in constrainable_layers(model) if (weight_set := set_of(layer))}
 
 
 def constraints_made() -> int:
@@ -49,13 +63,19 @@ def constraints_made() -> int:
 
 
 def constrained_among(parameters: Iterable[Tensor]) -> list[AffineLayer]:
-    owners = {listing.module.weight: listing.module for listing in _Listing.every if hasattr(listing.module, "weight")}
-    return [layer for parameter in parameters if parameter in owners for layer in constrained_layers(owners[parameter])]
+    owners = {getattr(listing.module, name, None): listing.module for listing in _Listing.every for name in _NAMES}
+    held = (parameter for parameter in parameters if parameter in owners)
+    return [layer for weight in held for layer in constrained_layers(owners[weight]) if layer.weight is weight]
+
+
+def stored_scale(layer: AffineLayer) -> Tensor:
+    owner, name = holder_of(layer)
+    return owner.get_buffer(name + _SCALE)
 
 
 def scale_of(layer: AffineLayer) -> Tensor:
     """A view of the layer's scales as (groups, outputs, 1)."""
-    return layer.modules[0].get_buffer(SCALE).view(layer.groups, -1, 1)
+    return stored_scale(layer).view(layer.groups, -1, 1)
 
 
 def codes_of(layer: AffineLayer, weight_set: WeightSet) -> Tensor:
@@ -79,8 +99,9 @@ def codes_in(weight_set: WeightSet, weights: Tensor, scale: Tensor | None) -> Te
 
 
 def _before_load(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    if hasattr(module, SCALE):
-        state.setdefault(prefix + SCALE, module.get_buffer(SCALE))
+    for name in _NAMES:
+        if hasattr(module, name + _SCALE):
+            state.setdefault(prefix + name + _SCALE, module.get_buffer(name + _SCALE))
 
 
 def _after_load(module: nn.Module, _: Any) -> None:
@@ -94,28 +115,30 @@ def _after_load(module: nn.Module, _: Any) -> None:
 @torch.inference_mode(False)  # Or the scales could never be trained.
 def attach(layer: AffineLayer, weight_set: WeightSet, scale: Tensor | None) -> None:
     """Record the set and its scales on the layer, so that they travel with copies of the model."""
-    owner = layer.modules[0]
-    if not set_of(layer):
+    owner, name = holder_of(layer)
+    if _HOOKS not in vars(owner):
         hooks = (
             owner.register_load_state_dict_pre_hook(_before_load),
             owner.register_load_state_dict_post_hook(_after_load),
             _Listing(owner),
         )
         vars(owner)[_HOOKS] = hooks
-    elif hasattr(owner, SCALE):
-        delattr(owner, SCALE)
-    vars(owner)[_SET] = weight_set
+    elif hasattr(owner, name + _SCALE):
+        delattr(owner, name + _SCALE)
+    _Listing.made += 1
+    vars(owner)[name + _SET] = weight_set
     if scale is not None:
-        owner.register_buffer(SCALE, scale.detach().flatten().to(layer.weight, copy=True))
+        owner.register_buffer(name + _SCALE, scale.detach().flatten().to(layer.weight, copy=True))
 
 
 def set_free(layer: AffineLayer) -> None:
     if weight_set := set_of(layer):
-        owner = layer.modules[0]
-        for hook in vars(owner).pop(_HOOKS):
-            hook.remove()
-        for name in (_SET, SCALE) if weight_set.scaled else (_SET,):
-            delattr(owner, name)
+        owner, name = holder_of(layer)
+        for ending in (_SET, _SCALE) if weight_set.scaled else (_SET,):
+            delattr(owner, name + ending)
+        if not any(other + _SET in vars(owner) for other in _NAMES):
+            for hook in vars(owner).pop(_HOOKS):
+                hook.remove()
 
 
 def confine(layer: AffineLayer, weight_set: WeightSet) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pontryagin.control.layers import AffineLayer, find_affine_layers
+from pontryagin.control.layers import AffineLayer
 from pontryagin.control.tensors import storable
 from pontryagin.files import replaced_atomically
 from pontryagin.maximisers.sets import Binary, Box, Integer, Sparse, Ternary, WeightSet
@@ -23,20 +23,22 @@ from pontryagin.models.constraints import (
     attach,
     codes_in,
     codes_of,
+    constrainable_layers,
     constrained_layers,
     scale_of,
     set_of,
+    stored_scale,
     write_codes,
 )
 
 FORMAT = "pontryagin-packed"
-PACKED_VERSION = 2  # Version 2 adds Integer. A file without that set is written as version 1, which more releases read.
+PACKED_VERSION = 3
 _KNOWN_SETS: dict[str, Any] = {kind.__name__: kind for kind in (Binary, Ternary, Integer, Sparse, Box)}
 
 
 def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The model's state, less its scales, with each shared tensor under its first name."""
-    seen = {id(layer.modules[0].weight_scale) for layer, kind in constrained_layers(model).items() if kind.scaled}
+    seen = {id(stored_scale(layer)) for layer, kind in constrained_layers(model).items() if kind.scaled}
     named, model = {}, model.module if isinstance(model, DistributedDataParallel) else model
     for name, tensor in model.state_dict(keep_vars=True).items():
         if not isinstance(tensor, Tensor):
@@ -59,6 +61,11 @@ def _checksum(tensors: dict[str, Tensor], packed: dict[str, Any]) -> str:
     return f"{total:08x}"
 
 
+def _version_needed(layer: AffineLayer) -> int:
+    """A file is written in the oldest version that can hold it, which the most releases read."""
+    return 3 if layer.holder else 2 if type(set_of(layer)) is Integer else 1
+
+
 def packed_bytes(model: nn.Module) -> bytes:
     layers: dict[Tensor, AffineLayer] = {layer.weight: layer for layer in constrained_layers(model)}
     tensors, packed = {}, {}
@@ -75,7 +82,7 @@ def packed_bytes(model: nn.Module) -> bytes:
         described = [type(weight_set).__name__, *(str(float(x)) for x in astuple(weight_set))] if known else None  # type: ignore[call-overload]
         packed[name] = {"shape": tensor.shape, "set": described}
     tensors = _stored(tensors)
-    version = PACKED_VERSION if any(type(set_of(layer)) is Integer for layer in layers.values()) else 1
+    version = max(map(_version_needed, layers.values()), default=1)
     header = {"version": version, "crc32": _checksum(tensors, packed), "packed": packed}
     return safetensors.torch.save(tensors, {FORMAT: json.dumps(header, separators=(",", ":"))})
 
@@ -180,7 +187,7 @@ def load_packed(model: Model, path: str | Path) -> Model:
         path: The file to read.
     """
     path, own = Path(path), _named_tensors(model)
-    layers: dict[Tensor, AffineLayer] = {layer.weight: layer for layer in find_affine_layers(model)}
+    layers: dict[Tensor, AffineLayer] = {layer.weight: layer for layer in constrainable_layers(model)}
     tensors, packed = _read(path)
     _check_same_model(path, {name: tuple(stored.shape) for name, stored in (tensors | packed).items()}, own)
     sets: list[tuple[AffineLayer, WeightSet, Tensor | None]] = []

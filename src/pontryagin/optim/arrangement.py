@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from pontryagin.control.layers import AffineLayer, find_affine_layers, working_dtype
 from pontryagin.curvature.layout import USUAL_ROWS, Layout, layout_of
+from pontryagin.models.attention import input_projections
 from pontryagin.models.constraints import constrained_among, constraints_made, set_of
 from pontryagin.optim.checks import biases_and_norms
 from pontryagin.optim.closed_form import ClosedForm
@@ -33,7 +34,8 @@ class Arrangement:
         # The recorder finds these in the graph, if `F.linear` applies them.
         shaped = [p for p in model.parameters() if not nn.parameter.is_lazy(p) and p.ndim == 2 and p.numel()]
         others = other_matrices(model, shaped, {layer.weight for layer in self.watched}, {}).values()
-        self.watched += [layer for layer in others if not layer.weight.is_complex()]
+        projections = {layer.weight: layer for layer in input_projections(model)}
+        self.watched += [projections.get(layer.weight, layer) for layer in others if not layer.weight.is_complex()]
         self.rules: list[Rule] = []
         self.moving: dict[Tensor, AffineLayer | Role] = {}
         self._layers: dict[Tensor, AffineLayer] = {}
@@ -128,7 +130,7 @@ class Arrangement:
             state = states[weight] = state if "mean" in state else new_diagonal_state(weight, pace)
             return kind, state["steps"], state["weight"]
         if set_of(kind):
-            states[weight] = state if "slope" in state else new_confined_state(kind, weight.device)
+            states[weight] = state if "slope" in state else new_confined_state(kind, weight.device, pace)
             return (kind,)
         layout = self.layout(kind, states)
         if "momentum" not in state or fitted_layout(state, kind.outputs, kind.inputs) != layout:

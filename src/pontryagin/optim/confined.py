@@ -14,45 +14,49 @@ from pontryagin.curvature.factor import update_root_mean_square
 from pontryagin.curvature.layout import Layout, Side, blocked_inputs
 from pontryagin.curvature.moments import Moments, Sides
 from pontryagin.maximisers.sets import WeightSet
-from pontryagin.maximisers.within_set import TURNS, improve
+from pontryagin.maximisers.within_set import TURNS, Quota, Turn, in_blocks, take_turn, turn_of
 from pontryagin.models.constraints import codes_of, scale_of, write_codes
 from pontryagin.optim.rule import Group, Rule, State, dense_gradient
 from pontryagin.optim.step_control import Stride
 
-_INTERVAL = 4  # Steps between solves
-_DAMPING = 0.1
-_MOMENTUM = 0.35  # The share of a spent slope that counts again in the next solve
+_INTERVAL = 2  # Steps between turns
+_ALIGNMENT = 8
+P=[.5]
+_DAMPING = 0.2
 _QUIET_ROW = 0.3  # Of the mean size: quieter rows are not scaled up further
 _LOUDEST = 3.0  # Times a row's usual size: louder gradients are scaled down
 _SCALE_RATE = 0.3
 _WITNESSED = 1024
 _STEADY_FORGETTING = 8.0
 _LEAST_SCALE = 1e-12
+_TRAINED_PACE = 0.1
 
 
 class _Rates(NamedTuple):
-    """For each unit of radius: how far the slope asks to move, and how fast it is forgotten."""
+    push: float  # How far the slope asks to move, for each unit of radius
+    forgetting: float  # How fast it is forgotten, likewise
+    caution: float  # How many times its cost a move must gain, or noise flips weights back and forth
 
-    push: float
-    forgetting: float
 
-
-_CODE_RATES, _VALUE_RATES = _Rates(10.0, 0.1), _Rates(1.2, 0.7)
+_CODE_RATES, _VALUE_RATES = _Rates(36.0, 0.1, 2.3), _Rates(2.0, 0.7, 1.3)
 
 
 def confined_layout(layer: AffineLayer) -> Layout:
     """The solve has no use for G, and needs blocks of A that divide into turns."""
     width, blocks, size, _ = blocked_inputs(layer)
-    inputs = Side(width, blocks, size if size <= TURNS else -(-size // TURNS) * TURNS)
+    inputs = Side(width, blocks, size if size <= _ALIGNMENT else size + -size % _ALIGNMENT)
     return Layout(layer.groups, Side(layer.outputs, layer.outputs, 1), inputs, biased=False)
 
 
-def new_confined_state(layer: AffineLayer, device: torch.device) -> State:
+def new_confined_state(layer: AffineLayer, device: torch.device, pace: float = 1.0) -> State:
     inputs, zeros = confined_layout(layer).inputs, partial(torch.zeros, device=device)
     return {
         "steps": 0,
         "samplings": 0,
-        "travelled": 0.0,  # The sum of the radii since the last solve
+        "travelled": 0.0,  # The sum of the radii in this round of turns
+        "pace": _TRAINED_PACE if pace < 1 else 1.0,
+        "prices": zeros(TURNS),
+        "push": zeros(()),
         "slope": zeros(layer.groups, layer.outputs, layer.inputs),
         "slope_along_codes": zeros(layer.groups, layer.outputs, 1),
         "row_sizes": zeros(layer.groups, layer.outputs, 1),
@@ -65,22 +69,35 @@ def new_confined_state(layer: AffineLayer, device: torch.device) -> State:
 
 
 class Confined(Rule):
-    """Gathers the slope M̄ on every step, and spends it on a move within the set every few steps."""
+    """Gathers the slope M̄ on every step, and spends that of a few columns on their move within the set."""
 
     def __init__(self, layer: AffineLayer, weight_set: WeightSet, state: State, group: Group) -> None:
         super().__init__([layer.weight], [state], group)
         self.layer, self.weight_set, self.state = layer, weight_set, state
+        self._rates, self._side = _CODE_RATES if weight_set.scaled else _VALUE_RATES, confined_layout(layer).inputs
         device, dtype = layer.weight.device, working_dtype(layer.weight)
+        if "prices" not in state:  # It was saved when all the columns moved at once. A new round starts.
+            kept = {name: state[name] for name in ("samplings", "slope", "row_sizes", "inputs", "unit")}
+            state.update(new_confined_state(layer, device), **kept, steps=state["steps"] + -state["steps"] % (_INTERVAL * TURNS))
         for name in [name for name, value in state.items() if torch.is_tensor(value)]:
             state[name] = state[name].to(device, dtype)
-        self._shared.append(("inputs", state["inputs"]))
-        # Neither is inverted, and the second gives only the shape of a sample.
+        self._lay_out_slope()
+        self._shared += [(name, state[name]) for name in ("inputs", "slope")]
+        # Only for sampling: neither is inverted, and the second gives no more than the shape of a sample.
         moments = state["inputs"], state["row_sizes"].view(-1, 1, 1)
-        self._inputs, self._costates = (Blocks(moment, moment, layer.groups, scaled=True) for moment in moments)
+        self._sides = Sides(*(Blocks(moment, moment, layer.groups, scaled=True) for moment in moments), biased=False)
         self._set_metric()
 
+    def _lay_out_slope(self) -> None:
+        """In the weight's order, with padding, so that it can be seen both by rows and in A's blocks."""
+        layer, side, slope = self.layer, self._side, self.state["slope"]
+        whole = slope.new_zeros(layer.outputs, layer.groups * side.padded)
+        whole = whole.T.contiguous().T if layer.transposed else whole
+        self._by_block = whole.unflatten(1, (-1, side.size)).transpose(0, 1)
+        self.state["slope"] = whole.unflatten(1, (layer.groups, -1)).transpose(0, 1)[..., : side.width].copy_(slope)
+
     def sides(self) -> dict[AffineLayer, Sides]:
-        return {self.layer: Sides(self._inputs, self._costates, biased=False)}
+        return {self.layer: self._sides}
 
     def gather(self) -> Tensor:
         self._gradient = self.layer.as_matrices(dense_gradient(self.layer.weight).to(self._metric.dtype))
@@ -90,7 +107,7 @@ class Confined(Rule):
     def absorb(self, measured: dict[AffineLayer, Moments], stride: Stride) -> None:
         if moments := measured.get(self.layer):
             self.state["samplings"] += 1
-            self._inputs.absorb(moments.inputs, max(stride.averaging, 1 / self.state["samplings"]))
+            self._sides.inputs.absorb(moments.inputs, max(stride.averaging, 1 / self.state["samplings"]))
             self._set_metric()
 
     def _set_metric(self) -> None:
@@ -101,68 +118,90 @@ class Confined(Rule):
         self._mean_square_input = diagonal.mean()
         self._diagonal = diagonal / self._mean_square_input
         self._metric = metric.div_(self._mean_square_input)
+        self._turns: dict[int, Turn] = {}
 
     def move(self, stride: Stride, share: float) -> None:
-        gradient, row_sizes = self._gradient, self._row_sizes
+        gradient, row_sizes, layer, state = self._gradient, self._row_sizes, self.layer, self.state
         del self._gradient
-        if not (radius := float(self.group["lr"]) * stride.radius * share):
+        if not (radius := float(self.group["lr"]) * stride.radius * share * state["pace"]):
             return
         if share != 1:
             gradient, row_sizes = gradient * share, row_sizes * share
-        state = self.state
-        solving = state["steps"] % _INTERVAL == 0
+        number, wait = divmod(state["steps"] % (_INTERVAL * TURNS), _INTERVAL)
         state["steps"] += 1
         state["travelled"] += radius
-        usual = update_root_mean_square(state["row_sizes"], row_sizes, state["steps"])
+        if not wait:
+            usual = update_root_mean_square(state["row_sizes"], row_sizes, 1 + state["steps"] // _INTERVAL, .98)
+            self._usual = usual.maximum(_QUIET_ROW * usual.mean())
         # Behind a BatchNorm, a row that has just emptied has a gradient hundreds of times its usual one.
-        divisors = usual.maximum(_QUIET_ROW * usual.mean()).maximum(row_sizes / _LOUDEST)
-        if solving:  # The sums are at hand on every step; their ratio to the norm in A's diagonal changes slowly.
-            self._compare_with_last(scaled := gradient / divisors)
-            square = scaled.square_().mean(1, keepdim=True).div_(self._diagonal).mean()
-            unit = ((row_sizes / divisors).square_().mean() / square).sqrt_()
-            state["unit"] = torch.where(unit.isfinite(), unit, state["unit"])
-        state["slope"].addcmul_(gradient, (state["unit"] / divisors).nan_to_num_(0, 0, 0), value=-radius)
-        if solving:
-            (self._move_codes if self.weight_set.scaled else self._move_values)(self.group["weight_decay"])
-            state["travelled"] = 0.0
+        divisors = self._usual.maximum(row_sizes / _LOUDEST)
+        if not (number or wait):
+            self._measure(gradient / divisors, row_sizes / divisors)
+            self._begin_round()
+        factors = torch.div(state["unit"], divisors, out=divisors).nan_to_num_(0, 0, 0)
+        state["slope"].addcmul_(gradient, factors, value=-radius)
+        if wait:
+            return
+        weights = layer.as_matrices(layer.weight.detach())
+        if self.weight_set.scaled:
+            along = (gradient * weights).sum(2, keepdim=True)
+            state["slope_along_codes"].addcmul_(along, factors, value=-radius * _INTERVAL)
+        if number < self._side.size:
+            self._take_turn(weights, number, radius)
+            if weights.data_ptr() != layer.weight.data_ptr():  # Filters with their channels last were copied.
+                layer.weight.copy_(layer.as_weight(weights))
 
-    def _compare_with_last(self, gradient: Tensor) -> None:
-        """Average the cosine between this gradient and that of the last solve, on a fixed sample of entries."""
+    def _measure(self, gradient: Tensor, row_sizes: Tensor) -> None:
+        """Of a gradient whose rows are scaled: what brings it to unit size, and its cosine with the last round's."""
         state, flat = self.state, gradient.flatten()
         places = torch.arange(len(state["witness"]), device=flat.device) * 2654435761 % len(flat)
         witness = F.normalize(flat[places].nan_to_num_(0, 0, 0), dim=0)
-        state["steadiness"] = state["steadiness"].lerp(witness @ state["witness"], 0.2)
-        state["witness"] = witness
+        state["steadiness"], state["witness"] = state["steadiness"].lerp(witness @ state["witness"], 0.3), witness
+        # The sums are at hand on every step; their ratio to the norm in A's diagonal changes slowly.
+        square = gradient.square_().mean(1, keepdim=True).div_(self._diagonal).mean()
+        unit = (row_sizes.square_().mean() / square).sqrt_()
+        state["unit"] = torch.where(unit.isfinite(), unit, state["unit"])
 
-    def _move_codes(self, decay: float) -> None:
-        state, old, travelled = self.state, codes_of(self.layer, self.weight_set), self.state["travelled"]
-        lengths = torch.linalg.vector_norm(old, dim=2, keepdim=True)
-        # Codes stood still since the last solve, so what the slope gained along them is the scales' own slope.
-        along = torch.linalg.vecdot(state["slope"], old)[..., None] - state["slope_along_codes"]
-        growth = along.div_(lengths).nan_to_num_(0, 0, 0).clamp_(-2 * travelled, 2 * travelled).mul_(_SCALE_RATE)
-        scale = scale_of(self.layer)
-        scale.mul_(growth.sub_(decay * travelled).exp_()).clamp_min_(max(_LEAST_SCALE, torch.finfo(scale.dtype).tiny))
-        code_size = (lengths.square().mean() / self.layer.inputs).sqrt_().clamp_min_(0.3)
-        codes = self._solve(old, code_size, _CODE_RATES)
-        state["slope_along_codes"] = torch.linalg.vecdot(state["slope"], codes)[..., None]
-        self._commit(codes, codes - old)
+    def _begin_round(self) -> None:
+        """Move the scales, apply the weight decay, and find the change in each entry that a unit of slope asks for."""
+        layer, state, travelled = self.layer, self.state, self.state["travelled"]
+        codes, decay = codes_of(layer, self.weight_set), self.group["weight_decay"] * travelled
+        if self.weight_set.scaled:
+            lengths, scale = torch.linalg.vector_norm(codes, dim=2, keepdim=True), scale_of(layer)
+            growth = (state["slope_along_codes"] / (lengths * scale)).nan_to_num_(0, 0, 0)
+            growth.clamp_(-2 * travelled, 2 * travelled).mul_(_SCALE_RATE).sub_(decay)
+            scale.mul_(growth.exp_()).clamp_min_(max(_LEAST_SCALE, torch.finfo(scale.dtype).tiny))
+            state["slope_along_codes"].zero_()
+            write_codes(layer, self.weight_set, codes)
+            size = (lengths.square().mean() / layer.inputs).sqrt_().clamp_min_(0.3)
+            state["push"] = (self._rates.push * (layer.inputs/400)**P[0] * size.minimum(1 / size)).maximum(_VALUE_RATES.push * size)
+        else:
+            if decay:
+                write_codes(layer, self.weight_set, self.weight_set.nearest(codes * math.exp(-decay)))
+            state["push"] = self._rates.push * (layer.inputs * self._mean_square_input).rsqrt()
+        state["travelled"], state["flips_and_zeros"][1] = 0.0, codes.numel() - codes.bool().sum()
 
-    def _move_values(self, decay: float) -> None:
-        old = codes_of(self.layer, self.weight_set)
-        start = old * math.exp(-decay * self.state["travelled"]) if decay else old
-        values = self._solve(start, (self.layer.inputs * self._mean_square_input).rsqrt(), _VALUE_RATES)
-        self._commit(values, values.sign().sub_(old.sign()))
-
-    def _solve(self, start: Tensor, unit: Tensor, rates: _Rates) -> Tensor:
-        """`unit` is the change in each entry that moves the layer's output by about its own size."""
-        slope = self.state["slope"]
-        codes, left = improve(self.weight_set, start, slope, self._metric / (rates.push * unit))
+    def _take_turn(self, weights: Tensor, number: int, radius: float) -> None:
+        layer, state, weight_set, quota = self.layer, self.state, self.weight_set, None
+        if number not in self._turns:
+            self._turns[number] = turn_of(self._metric, number, layer.groups, layer.inputs)
+        turn = self._turns[number]
+        own, slope, counts = weights[..., turn.columns], state["slope"][..., turn.columns], state["flips_and_zeros"]
+        scale, old = scale_of(layer) if weight_set.scaled else None, own.to(slope.dtype, copy=True)
+        old = old if scale is None else weight_set.nearest(old.div_(scale))
+        if weight_set.sparsity:
+            others = int(weights.bool().sum() - old.bool().sum())
+            price = state["prices"][: self._side.size].mean()
+            quota = Quota(max(0, weight_set.most_nonzero(weights.numel()) - others), price)
+        new, margin = take_turn(weight_set, old, slope * state["push"], turn, self._rates.caution, quota)
+        own.copy_(new if scale is None else new.to(own.dtype) * scale)
+        if margin is not None:
+            state["prices"][number] = margin
+        move = new - old
+        if not number:
+            counts[0] = (new.sign_().sub_(old.sign_()) if scale is None else move).count_nonzero()
+        spent = in_blocks(move.div_(state["push"]), self._side.blocks, turn.rows.shape[1])
+        self._by_block.baddbmm_(spent, turn.rows, alpha=-1)
         # A long memory averages noise away. With no noise it only winds up, and keeps codes dithering.
-        forgetting = rates.forgetting + _STEADY_FORGETTING * self.state["steadiness"].clamp_min(0)
-        slope.mul_(_MOMENTUM).addcmul_(left, (-forgetting * self.state["travelled"]).exp_().sub_(_MOMENTUM))
-        return codes
-
-    def _commit(self, codes: Tensor, flips: Tensor) -> None:
-        counts = [flips.count_nonzero() / _INTERVAL, codes.numel() - codes.count_nonzero()]
-        self.state["flips_and_zeros"] = torch.stack(counts)
-        write_codes(self.layer, self.weight_set, codes)
+        forgetting = state["steadiness"].clamp_min(0).mul_(_STEADY_FORGETTING).add_(self._rates.forgetting)
+        slope.mul_(forgetting.mul_(-TURNS * _INTERVAL * radius).exp_())
