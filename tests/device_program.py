@@ -2,6 +2,7 @@
 
 from dataclasses import astuple
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,9 @@ from test_fit import interrupt_at
 from torch import nn
 
 import pontryagin as pt
+from pontryagin.studies import image_race
+from pontryagin.studies.outcome import Settings
+from pontryagin.training.methods import METHODS, Method
 
 
 def small():
@@ -67,6 +71,23 @@ def test_the_analyses_agree_with_the_cpus():
         return figures + sweep.hamiltonians.tolist()
 
     assert examined(torch.device(DEVICE)) == pytest.approx(examined(torch.device("cpu")), rel=1e-3)
+
+
+def test_an_image_study_runs_there_as_on_the_cpu(tmp_path, monkeypatch):
+    """There the residual convolutions are solved together."""
+    monkeypatch.setattr(image_race, "resnet_conv", lambda *given, size: pt.resnet_conv(*given, 2, 2, size=size))
+    monkeypatch.setitem(METHODS, "emsa", Method(lambda model, *_: pt.EMSA(model, iterations=2), 1.0))
+    x, y = np.random.default_rng(0).integers(256, size=(40, 8, 8), dtype=np.uint8), np.arange(40) % 2
+    np.savez(tmp_path / "images.npz", x_train=x, y_train=y, x_test=x[:8], y_test=y[:8])
+
+    def entrant(device):
+        settings = Settings(True, tmp_path / "images.npz", 1, checkpoints=tmp_path, device=device)
+        return image_race.ImageRace("mnist", settings).enter("emsa")
+
+    there, here = entrant(str(DEVICE)), entrant("cpu")
+    assert there.seconds != here.seconds
+    for split in image_race.SPLITS:
+        assert there.last(split) == pytest.approx(here.last(split), rel=1e-3)
 
 
 def test_a_stall_is_seen_there():

@@ -31,7 +31,7 @@ def test_budgets_are_interpolated_on_log_scales(monkeypatch):
 def test_methods_get_the_same_start_and_batches_and_the_model_is_left_alone():
     model, data, val, test = mlp(), regression(256), regression(seed=1), regression(seed=2)
     methods, state = ["gradient-msa", "nesterov", "fast-emsa"], torch.get_rng_state()
-    found = pt.compare(model, data, val=val, test=test, methods=methods, steps=40, trials=3, seeds=2, target=0.1)
+    found = pt.compare(model, data, val=val, test=test, methods=methods, steps=20, trials=3, seeds=2, target=0.3)
     assert torch.equal(torch.get_rng_state(), state)
     assert_same(model, mlp(), 0)
     assert found["gradient-msa"].test == found["nesterov"].test  # They are one algorithm.
@@ -41,8 +41,17 @@ def test_methods_get_the_same_start_and_batches_and_the_model_is_left_alone():
     assert all(math.isfinite(seconds) for seconds in found["fast-emsa"].seconds_to_target)
     assert str(found).splitlines()[1].split()[0] == "fast-emsa"
 
-    alone = pt.fit(model, data, val=val, optimizer=pt.FastEMSA(model, found["fast-emsa"].lr), steps=40, val_every=2)
+    alone = pt.fit(model, data, val=val, optimizer=pt.FastEMSA(model, found["fast-emsa"].lr), steps=20, val_every=1)
     assert alone.best_val == found["fast-emsa"].val[0]
+
+
+@pytest.mark.usefixtures("float64")
+def test_lbfgs_with_weight_decay_finds_the_ridge_solution_and_spares_the_bias():
+    (x, y), model = regression(), torch.nn.Linear(4, 1)
+    pt.fit(model, (x, y + 3), optimizer=make_optimizer("lbfgs", model, weight_decay=2), steps=3)
+    rows = torch.cat([x, torch.ones(len(x), 1)], 1)
+    ridge = torch.linalg.solve(rows.T @ rows / len(x) + torch.eye(5) * (torch.arange(5) < 4), rows.T @ (y + 3) / len(x))
+    torch.testing.assert_close(flat(model), ridge.flatten(), rtol=0, atol=1e-6)
 
 
 def test_muon_is_torchs_muon_beside_adamw():

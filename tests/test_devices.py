@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -87,6 +88,19 @@ def test_emsa_on_kernels_with_no_second_derivative(closure, monkeypatch):
     (before,) = train(plain, pt.EMSA(plain, 5.0, iterations=2), x, y, 1)
     assert F.mse_loss(plain(x), y) < before
     assert_same(model, plain)
+
+
+def test_emsa_allows_for_tf32_only_where_convolutions_may_use_it(monkeypatch):
+    def step():
+        model, errors = nn.Sequential(nn.Conv1d(4, 1, 1), nn.Flatten()), iter([1e-3])
+        model[0].register_forward_hook(lambda _, __, output: output * (1 + next(errors, 0)))
+        x, y = regression(8)
+        train(model, pt.EMSA(model, iterations=1), x[..., None], y, 1)
+
+    with pytest.raises(ValueError, match="another output"):
+        step()
+    monkeypatch.setattr(type(torch.backends.mkldnn), "conv", SimpleNamespace(fp32_precision="tf32"))
+    step()
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, ZeroDivisionError])

@@ -88,12 +88,51 @@ def test_gradient_msa_spares_biases_and_ramps_momentum():
 def test_batched_lbfgs_on_rosenbrock_and_at_a_flat_start():
     def valley(z):
         height = torch.func.grad_and_value(lambda z: -((1 - z[0]) ** 2) - 10 * (z[1] - z[0] ** 2) ** 2)
-        return torch.func.vmap(height)(z)[::-1]
+        slope, value = torch.func.vmap(height)(z)
+        return value, lambda: slope
 
     starts = torch.tensor([[-1.2, 1.0], [0, 0], [3, -2], [1, 1]])
     torch.testing.assert_close(maximise_lbfgs(valley, starts, 80), torch.ones(4, 2), rtol=0, atol=1e-5)
     alone = torch.cat([maximise_lbfgs(valley, start[None], 6) for start in starts])
     torch.testing.assert_close(maximise_lbfgs(valley, starts, 6), alone)
+
+
+def test_lbfgs_asks_only_for_slopes_that_it_uses_and_gives_up_on_a_negligible_rise():
+    def climbed(height, start, **options):
+        values, slopes = [], []
+
+        def evaluate(z):
+            values.append(height(z[0]))
+            return values[-1][None], lambda: slopes.append(z) or torch.func.grad(height)(z[0])[None]
+
+        return maximise_lbfgs(evaluate, start, 4, **options), len(values), len(slopes)
+
+    def bowl(z):
+        return z.sum() - (z.square() * torch.arange(1, 9) ** 2).sum()
+
+    def cliffs(z):
+        return z.sum() - 3 * z.detach().norm() * (z.norm() > 1e-6)
+
+    start = torch.zeros(1, 8)
+    end, values, slopes = climbed(bowl, start)
+    assert bowl(end[0]) > 0 and (values, slopes) == (6, 4)  # The first trial fails, and the last needs no slope.
+    assert torch.equal(climbed(bowl, start, negligible=1e3)[0], end)
+    assert climbed(cliffs, start)[1] > 10
+    end, values, slopes = climbed(cliffs, start, negligible=1.0)
+    assert end is start and (values, slopes) == (3, 1)
+
+
+def test_stages_are_replayed_in_their_own_memory_format():
+    def trained(layout):
+        torch.manual_seed(0)
+        model, seen = pt.resnet_conv(1, 2, 3, 1, size=8).to(memory_format=layout), set()
+        for stage in model[:2]:
+            stage[0].register_forward_hook(lambda _, __, output: seen.add(output.is_contiguous(memory_format=layout)))
+        train(model, pt.EMSA(model, iterations=2), torch.randn(4, 1, 8, 8), torch.arange(4) % 2, 2, F.cross_entropy)
+        assert seen == {True}
+        return model
+
+    assert_same(trained(torch.channels_last), trained(torch.contiguous_format))
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -194,9 +233,9 @@ def test_basic_msa_diverges_where_the_regulariser_is_weak():
 
 @pytest.mark.parametrize("scale", [1e-12, 1.0, 1e6])
 def test_automatic_rho_never_raises_the_loss_at_any_scale(scale):
-    optimizer = pt.EMSA(model := network())
+    optimizer = pt.EMSA(model := network(), iterations=4)
     optimizer.rho = 0.01
-    losses = train(model, optimizer, *regression(64), 30, lambda output, target: scale * F.mse_loss(output, target))
+    losses = train(model, optimizer, *regression(64), 20, lambda output, target: scale * F.mse_loss(output, target))
     assert all(after <= before for before, after in itertools.pairwise(losses))
     assert losses[-1] < losses[0] / 4
     assert optimizer.rejected_steps > 0

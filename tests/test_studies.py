@@ -1,12 +1,16 @@
 """What the studies rest on. `test_command` runs each of them."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from problems import mlp, regression, train
+from test_fit import interrupt_at
 
 import pontryagin as pt
-from pontryagin.studies.resumable import ResumableContest
+from pontryagin.comparison.contest import Contest
+from pontryagin.studies.image_race import Entrant
 from pontryagin.studies.sine_problem import sine_data, sine_network
 
 
@@ -19,12 +23,47 @@ def test_a_contest_reads_finished_runs_and_repeats_none(tmp_path):
 
     def result(folder, lr=0.01):
         data = regression(), loss, regression(seed=1), regression(seed=2)
-        return ResumableContest(mlp, *data, batch_size=32, checkpoints=folder).result("adam", lr, 6, 1)
+        return Contest(mlp, *data, batch_size=32, checkpoints=folder).result("adam", lr, 6, 1)
 
     plain, first, again = result(None), result(tmp_path), result(tmp_path)
     assert plain[:2] == first[:2] == again[:2] and again.run.history == first.run.history
     assert len(trained) == 12
     assert result(tmp_path, 0.02).test != first.test
+
+
+def test_watched_curves_are_the_true_losses_and_resume_with_the_run(tmp_path):
+    data, test, models = regression(), regression(seed=2), []
+
+    def curves(loss, folder):
+        def build():
+            models.append(mlp())
+            return models[-1]
+
+        contest = Contest(build, data, loss, regression(seed=1), metric=F.mse_loss, checks=3, checkpoints=folder)
+        contest.watched = {"training": data, "test": test}
+        return contest.run("sgd", 0.01, 6, 0).curves
+
+    whole = curves("mse", None)
+    assert whole["step"] == [2, 4, 6]
+    for name, (x, y) in {"training": data, "test": test}.items():
+        assert whole[name][-1] == pytest.approx(F.mse_loss(models[0](x), y).item())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(pt.fit.__kwdefaults__, "checkpoint_seconds", 0)
+        with pytest.raises(KeyboardInterrupt):
+            curves(interrupt_at(4), tmp_path)
+    resumed = curves("mse", tmp_path)
+    assert resumed | {"seconds": None} == whole | {"seconds": None}
+    assert curves(interrupt_at(1), tmp_path) == resumed
+
+
+def test_seconds_come_from_timed_seeds_and_a_run_that_ended_early_has_no_last_loss():
+    def seed(seconds, losses):
+        return {"step": [1, 2][: len(losses)], "seconds": seconds, "test": losses}
+
+    entrant = Entrant("sgd", 1, 2, [seed([1, 2], [5, 4]), seed([9, 18], [7, None]), seed([8, 16], [6, 3])], [2])
+    assert entrant.curve("seconds", "test") == ([1, 2], [6, 4])
+    entrant.seeds[2] = seed([8], [6])
+    assert entrant.last("test") == [4, math.inf, math.inf]
 
 
 @pytest.mark.usefixtures("float64")

@@ -20,12 +20,16 @@ def reproduce(
     quick: Annotated[bool, Option("--quick", help="Run in seconds, too briefly to judge the claim.")] = False,
     steps: Annotated[int | None, Option(min=1, help="Iterations, in place of the study's own.")] = None,
     seeds: Annotated[int | None, Option(min=1, help="3 by default.")] = None,
+    device: Annotated[str, Option(help="For mnist and fashion: a PyTorch device, such as cuda.")] = "cpu",
+    checkpoints: Annotated[
+        Path | None, Option(help="For mnist and fashion: a folder to keep runs in, and to carry on from.")
+    ] = None,
 ) -> None:
     """Run a published experiment, and judge its claim by what is measured."""
     if name is None:
         echo(aligned(list(STUDIES.items())))
         return
-    name, settings = name.lower(), Settings(quick, data, steps, seeds)
+    name, settings = name.lower(), Settings(quick, data, steps, seeds, checkpoints, device)
     outcome = run_study(name, settings)
     echo(outcome)
     if quick:

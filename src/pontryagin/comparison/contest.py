@@ -4,12 +4,14 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from pontryagin.comparison.tuning import Tuning, tune_rate
+from pontryagin.comparison.watch import Curves, Watch
 from pontryagin.control.losses import Loss, resolve_loss
 from pontryagin.control.replay import RandomState
 from pontryagin.training.batches import as_batches
@@ -26,11 +28,16 @@ class Result(NamedTuple):
     val: float
     test: float
     run: Run
+    curves: Curves | None = None
 
 
 @dataclass
 class Contest:
-    """`model` is copied for each run, or is a function that builds one, called under each seed."""
+    """`model` is copied for each run, or is a function that builds one, called under each seed.
+
+    If `checkpoints` is a folder, each run keeps a file there: a finished run is read from it, and a stopped one carries
+    on. `watched` holds further data by name, which is scored at each validation. Neither counts in a run's seconds.
+    """
 
     model: nn.Module | Callable[[], nn.Module]
     data: Any
@@ -43,6 +50,8 @@ class Contest:
     weight_decay: float = 0.0
     checks: int = 20  # Validations in each run
     methods: dict[str, Method] = field(default_factory=lambda: dict(METHODS))
+    checkpoints: Path | None = None
+    watched: dict[str, Any] = field(default_factory=dict)
     _results: dict[tuple[str, float, int, int], Result] = field(default_factory=dict)
 
     @property
@@ -50,17 +59,20 @@ class Contest:
         return self.data is None or as_batches(self.data, self.batch_size, 0).per_epoch == 1
 
     def run(self, method: str, lr: float, steps: int, seed: int) -> Result:
-        """Always trains, so that its seconds are fresh."""
+        """Without `checkpoints` it always trains, so that its seconds are fresh."""
+        path = self.checkpoints and self.checkpoints / f"{method}-rate{lr:g}-steps{steps}-seed{seed}.safetensors"
+        measure = resolve_loss(self.metric or self.loss)
         with RandomState(torch.device("cpu")).replayed():
             torch.manual_seed(seed)
             model = copy.deepcopy(self.model) if isinstance(self.model, nn.Module) else self.model()
             if generator := getattr(self.data, "generator", None):
                 generator.manual_seed(seed)
+            watch = Watch(model, self.val, self.watched, measure, path) if self.watched else None
             run = fit(
                 model,
                 self.data,
                 self.loss,
-                val=self.val,
+                val=watch or self.val,
                 metric=self.metric,
                 optimizer=lambda model: self.methods[method].build(model, lr, self.weight_decay),
                 steps=steps,
@@ -68,14 +80,15 @@ class Contest:
                 schedule=self.schedule,
                 val_every=max(1, steps // self.checks),
                 seed=seed,
+                checkpoint=path,
                 progress=False,
             )
         if run.stop_reason == "interrupted":
             raise KeyboardInterrupt
         assert run.best_val is not None
-        on_test = scorer(model, self.test, resolve_loss(self.metric or self.loss), self.batch_size)
+        on_test = scorer(model, self.test, measure, self.batch_size)
         self._results[method, lr, steps, seed] = result = Result(
-            run.best_val, on_test() if on_test else run.best_val, run
+            run.best_val, on_test() if on_test else run.best_val, run, watch.curves(run) if watch else None
         )
         return result
 

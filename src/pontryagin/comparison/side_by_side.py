@@ -109,7 +109,7 @@ def compare(
         seeds: Runs of each method at its chosen rate, which give the median and range.
         rates: Learning rates for the methods that are not to be tuned.
         target: Also find the seconds to this test score, with the schedule fitted to budgets of up to 16 × `steps`.
-        weight_decay: Given to each method that has one, to apply in its own way.
+        weight_decay: Given to each method, to apply in its own way. L-BFGS adds λ/2 ‖W‖² to the loss.
         progress: Whether to show a bar.
     """
     if min(steps, trials, seeds, len(methods)) < 1 or val is None:

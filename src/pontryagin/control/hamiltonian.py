@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.overrides import TorchFunctionMode
 
-from pontryagin.control.kernels import differentiable_kernels
+from pontryagin.control.kernels import differentiable_kernels, kernel_tolerance
 from pontryagin.control.sweep import SweptCall
 
 Regularizer = Callable[[dict[str, Tensor]], Tensor]
@@ -35,6 +35,11 @@ class _NarrowProducts(TorchFunctionMode):
             return function(*arguments, **keywords or {})
         x, weight, bias = arguments
         return (weight @ x.mT if bias is None else weight @ x.mT + bias[:, None]).mT
+
+
+def _stack(tensors: list[Tensor]) -> Tensor:
+    """A single tensor is viewed, so that it keeps its memory format."""
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)
 
 
 @dataclass
@@ -84,6 +89,7 @@ class Hamiltonians:
         self._regularizer, self._unit = regularizer, unit
         first = stages[0]
         self._shapes = {name: parameter.shape for name, parameter in first.parameters.items()}
+        self._channels_last = {name for name, p in first.parameters.items() if p.ndim == 4 and p.stride(1) == 1}
         self.start = self.flatten(lambda stage, name: stage.parameters[name].detach())
         self._decays = None
         if any(any(stage.decays) for stage in stages):
@@ -95,16 +101,12 @@ class Hamiltonians:
         self._narrow = len(stages) > 1 and all(c.state.ndim == 2 and c.state.shape[1] <= _NARROW for c in first.calls)
 
         def stacked(tensors: list[Tensor]) -> Tensor:
-            return (
-                torch.stack([t.mT for t in tensors]).mT
-                if self._narrow and tensors[0].ndim == 2
-                else torch.stack(tensors)
-            )
+            return _stack([t.mT for t in tensors]).mT if self._narrow and tensors[0].ndim == 2 else _stack(tensors)
 
         self._states = [stacked([call.state for call in same]) for same in calls]
         factor = -self._samples * gradient_scale / unit
         self._costates = [stacked([call.gradient for call in same]) * factor for same in calls]
-        self._measure_start([torch.stack([call.output for call in same]) for same in calls])
+        self._measure_start([_stack([call.output for call in same]) for same in calls])
 
     def flatten(self, tensor: Callable[[SweptStage, str], Tensor]) -> Tensor:
         rows = [tensor(stage, name).flatten() for stage in self.stages for name in self._shapes]
@@ -120,7 +122,7 @@ class Hamiltonians:
     def spread(self, values: list[list[float]]) -> Tensor:
         """One value for each parameter of each stage, repeated to (stages, size)."""
         sizes = torch.tensor([shape.numel() for shape in self._shapes.values()], device=self.start.device)
-        return self.start.new_tensor(values).repeat_interleave(sizes, 1)
+        return self.start.new_tensor(values).repeat_interleave(sizes, 1, output_size=self.start.shape[1])
 
     def _measure_start(self, recorded: list[Tensor]) -> None:
         theta = self.start.clone().requires_grad_()
@@ -133,7 +135,7 @@ class Hamiltonians:
             penalty = self._penalty(theta)
             penalty_slope = torch.autograd.grad(penalty.sum(), theta)[0] if penalty.requires_grad else 0
         self._outputs, self._start_penalty = [output.detach() for output in outputs], penalty.detach()
-        tolerance = torch.finfo(recorded[0].dtype).eps ** 0.5
+        tolerance = kernel_tolerance(self.stages[0].module, recorded[0])
         errors = [
             (ours - theirs).norm() - tolerance * theirs.norm()
             for ours, theirs in zip(self._outputs, recorded, strict=True)
@@ -166,7 +168,10 @@ class Hamiltonians:
                     with _NarrowProducts() if self._narrow else nullcontext():
                         outputs.append(vmap(run)(tensors, state))
                 else:
-                    outputs.append(run({name: tensor[0] for name, tensor in tensors.items()}, state[0])[None])
+                    # Unlike indexing, `squeeze` has a derivative that copies nothing.
+                    own = {name: tensor.squeeze(0) for name, tensor in tensors.items()}
+                    own |= {name: own[name].to(memory_format=torch.channels_last) for name in self._channels_last}  # type: ignore[call-overload]
+                    outputs.append(run(own, state.squeeze(0))[None])
         return states, outputs
 
     def _penalty(self, theta: Tensor) -> Tensor:
@@ -182,7 +187,7 @@ class Hamiltonians:
 
     def _mean(self, left: list[Tensor], right: list[Tensor]) -> Tensor:
         sums = [(a * b).sum(tuple(range(1, a.ndim))) for a, b in zip(left, right, strict=True)]
-        return sum(sums, self.start.new_zeros(len(self.start))) / self._samples
+        return sum(sums[1:], sums[0]) / self._samples if sums else self.start.new_zeros(len(self.start))
 
     def _sweep(self, theta: Tensor, errors: bool) -> tuple[list[Tensor], list[Tensor]]:
         """g(x, θ) and, if `errors`, ∇ₓH(θ)."""
@@ -200,7 +205,9 @@ class Hamiltonians:
         return list(map(torch.sub, outputs, self._outputs)), list(map(torch.sub, back, self._handed_back))
 
     def _terms(self, theta: Tensor, moves: list[Tensor], changes: list[Tensor]) -> Terms:
-        gain = self._mean(self._costates, moves) - self.penalty_rise(theta)
+        gain = self._mean(self._costates, moves)
+        if self._decays is not None or self._regularizer is not None:
+            gain = gain - self.penalty_rise(theta)
         if self._extra is not None:
             gain = gain + (self._extra * (theta - self.start)).sum(1)
         return Terms(gain, self._mean(moves, moves), self._mean(changes, changes))
@@ -218,17 +225,22 @@ class Hamiltonians:
         return self.augmented(theta, self.terms(theta))
 
     @torch.enable_grad()
-    def value_and_slope(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        """What autograd would give for a call, with the outermost derivatives written out to save large temporaries."""
+    def value_and_slope(self, theta: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
+        """A call's value, and a function that may be called once for its slope."""
         theta = theta.detach().requires_grad_()
         outputs, back = self._sweep(theta, errors=self.rho > 0)
         with torch.no_grad():
             moves, changes = self._differences(outputs, back)
         value = self.augmented(theta, self._terms(theta, moves, changes))
-        pulls = [move.mul_(-self.rho).add_(costate) for move, costate in zip(moves, self._costates, strict=True)]
-        pulls += [*(change.mul_(-self.rho) for change in changes), torch.full_like(value, self._samples)]
-        ends = [(end, pull) for end, pull in zip([*outputs, *back, value], pulls, strict=True) if end.requires_grad]
-        (slope,) = torch.autograd.grad(
-            [end for end, _ in ends], theta, [pull for _, pull in ends], materialize_grads=True
-        )
-        return value.detach(), slope / self._samples
+
+        def slope() -> Tensor:
+            """As autograd would give it, with the outermost derivatives written out to save large temporaries."""
+            pulls = [move.mul_(-self.rho).add_(costate) for move, costate in zip(moves, self._costates, strict=True)]
+            pulls += [*(change.mul_(-self.rho) for change in changes), torch.full_like(value, self._samples)]
+            ends = [(end, pull) for end, pull in zip([*outputs, *back, value], pulls, strict=True) if end.requires_grad]
+            (total,) = torch.autograd.grad(
+                [end for end, _ in ends], theta, [pull for _, pull in ends], materialize_grads=True
+            )
+            return total / self._samples
+
+        return value.detach(), slope

@@ -1,11 +1,25 @@
-"""Kernels that can be differentiated twice, and in evaluation mode."""
+"""Kernels that can be differentiated twice, and in evaluation mode; and how far two kernels may differ."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+_TF32_TOLERANCE = 2.0**-8  # Four times its spacing
+
+
+def kernel_tolerance(module: nn.Module, output: Tensor) -> float:
+    """The relative difference that rounding explains. cuDNN may round a convolution's factors to TF32 by default."""
+    backends: Any = torch.backends
+    kernels = [backends.mkldnn.matmul if output.is_cpu else backends.cuda.matmul]
+    if any(parameter.ndim > 2 for parameter in module.parameters()):
+        kernels.append(backends.mkldnn.conv if output.is_cpu else backends.cudnn.conv)
+    if output.dtype == torch.float32 and any(kernel.fp32_precision == "tf32" for kernel in kernels):
+        return _TF32_TOLERANCE
+    return torch.finfo(output.dtype).eps ** 0.5
 
 
 @contextmanager

@@ -35,6 +35,7 @@ Maximiser = Callable[[Hamiltonians, Tensor], Tensor]
 _FIRST_RHO = 30.0
 _RHO_RANGE = 1e-4, 1e10
 _ATTEMPTS = 6
+_NEGLIGIBLE = 0.05  # Of the mean stage's rise in H̃ on the last step
 _FIRST_REACH, _REACH_RANGE = 0.5, (0.05, 4.0)  # Of an extrapolation, in lengths of the last two steps
 
 
@@ -120,6 +121,7 @@ class EMSA(AttachedOptimizer):
         self.steps = self.rejected_steps = self.skipped_steps = self._skips_in_a_row = 0
         self._latest: dict[str, float] = {}
         self._reach, self._last_loss = _FIRST_REACH, math.inf
+        self._usual_gain = 0.0  # A stage's rise in H̃, times ρ, to which it is roughly inverse
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         check_group(param_group, self)
@@ -248,6 +250,7 @@ class EMSA(AttachedOptimizer):
                 break
             old, new = self._leaders(float(loss), group), self._leaders(loss_again(), group)
             if self._judge(old - new, proposal, unit):
+                self._usual_gain = proposal.augmented_gain * self._latest["rho"] / len(stages)
                 if self._extrapolates:
                     same_batch, self._last_loss = math.isclose(old, self._last_loss, rel_tol=1e-6), new
                     if same_batch:
@@ -343,8 +346,12 @@ class EMSA(AttachedOptimizer):
         if self._perturbation:
             start = problem.start + torch.stack([self._noise(s, problem.start[0]) for s in problem.stages])
             return maximise_lbfgs(problem.value_and_slope, start, self._iterations, first_scale)
-        at_start = problem.start.new_zeros(len(problem.start)), problem.start_slope
-        return maximise_lbfgs(problem.value_and_slope, problem.start, self._iterations, first_scale, at_start)
+        at_start = problem.start.new_zeros(len(problem.start)), lambda: problem.start_slope
+        # Max pooling and ReLU make the costate error jump, so that a stage can spend all its trials on next to nothing.
+        negligible = _NEGLIGIBLE * self._usual_gain / problem.rho if self.adaptive else 0.0
+        return maximise_lbfgs(
+            problem.value_and_slope, problem.start, self._iterations, first_scale, at_start, negligible
+        )
 
     def _noise(self, stage: SweptStage, like: Tensor) -> Tensor:
         seed = self.steps * len(self._stages) + list(self._stages).index(stage.module)
@@ -354,6 +361,7 @@ class EMSA(AttachedOptimizer):
     def state_dict(self) -> dict[str, Any]:
         counters = [self.steps, self.rejected_steps, self.skipped_steps, self._skips_in_a_row]
         progress = {"rho": self.rho, "counters": counters, "extrapolation": [self._reach, self._last_loss]}
+        progress["usual_gain"] = self._usual_gain
         # As the first hook, so that the user's hooks see all of the state.
         with self.register_state_dict_post_hook(lambda _, saved: with_progress(saved, self._method, progress), True):
             return super().state_dict()
@@ -365,6 +373,7 @@ class EMSA(AttachedOptimizer):
             self.steps, self.rejected_steps, self.skipped_steps, self._skips_in_a_row = progress["counters"]
             self.rho = progress["rho"]
             self._reach, self._last_loss = progress.get("extrapolation", (_FIRST_REACH, math.inf))
+            self._usual_gain = progress.get("usual_gain", 0.0)
 
         # Read after the user's hooks have changed the state, and restored before they look at the result.
         with (

@@ -83,14 +83,17 @@ class StageSolver:
                 raise ValueError(
                     f"The maximiser returned {tuple(best.shape)} for a start of {tuple(problem.start.shape)}."
                 )
-            share = problem.spread([[shares[p] for p in stage.parameters.values()] for stage in problem.stages])
-            theta = torch.lerp(problem.start, best.detach(), share)
-            terms = problem.terms(theta)
-            augmented = problem.augmented(theta, terms)
-            rose = augmented > 0
-            figures = torch.stack([*terms, augmented, problem.penalty_rise(theta)])
-            sums += torch.where(rose, figures, 0).sum(1).cpu()
-            for name, stacked in problem.unflatten(torch.where(rose[:, None], theta, problem.start)).items():
+            theta = problem.start
+            if best is not problem.start:
+                share = problem.spread([[shares[p] for p in stage.parameters.values()] for stage in problem.stages])
+                theta = torch.lerp(problem.start, best.detach(), share)
+                terms = problem.terms(theta)
+                augmented = problem.augmented(theta, terms)
+                rose = augmented > 0
+                figures = torch.stack([*terms, augmented, problem.penalty_rise(theta)])
+                sums += torch.where(rose, figures, 0).sum(1).cpu()
+                theta = torch.where(rose[:, None], theta, problem.start)
+            for name, stacked in problem.unflatten(theta).items():
                 values.update(zip([stage.parameters[name] for stage in problem.stages], stacked, strict=True))
             seconds.update({s.module: (time.perf_counter() - began) / len(problem.stages) for s in problem.stages})
         if group is not None:

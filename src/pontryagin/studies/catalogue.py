@@ -26,4 +26,6 @@ def run_study(name: str, settings: Settings) -> Outcome:
         raise InputError(f"There is no study {name!r}. Use one of {', '.join(STUDIES)}.")
     if name in ("mnist", "fashion"):
         return importlib.import_module("pontryagin.studies.images").run(name, settings)
+    if settings.device != "cpu" or settings.checkpoints:
+        raise InputError(f"Only mnist and fashion take `device` and `checkpoints`. Run {name} without them.")
     return importlib.import_module(f"pontryagin.studies.{name}").run(settings)

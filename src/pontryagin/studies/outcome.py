@@ -12,7 +12,8 @@ from pontryagin.report.panels import Panel, draw
 class Settings:
     """`quick` shrinks a study until it shows only that it runs. `steps` and `seeds` replace the study's own.
 
-    The two image studies keep their runs in `checkpoints`, if it is given, and carry on from there.
+    The rest are for `mnist` and `fashion`. They run on `device`, and keep their runs in `checkpoints`, if it is given,
+    to carry on from there. Seconds come from the first `timed` seeds, by default all; the others can share the machine.
     """
 
     quick: bool = False
@@ -20,6 +21,8 @@ class Settings:
     steps: int | None = None
     seeds: int | None = None
     checkpoints: Path | None = None
+    device: str = "cpu"
+    timed: int | None = None
 
     def length(self, full: int, quick: int) -> int:
         return self.steps or (quick if self.quick else full)
@@ -49,7 +52,8 @@ class Outcome:
     figures: dict[str, Any] = field(default_factory=dict)
 
     def save(self, folder: Path, name: str, settings: Settings) -> None:
-        chosen = {"quick": settings.quick, "steps": settings.steps, "seeds": len(settings.seed_range)}
+        chosen: dict[str, Any] = {"quick": settings.quick, "steps": settings.steps, "seeds": len(settings.seed_range)}
+        chosen |= {"device": settings.device}
         write_json({"study": name, "settings": chosen, **asdict(self)}, folder / f"{name}.json", indent=None)
         draw(self.panels).savefig(folder / f"{name}.png", dpi=90)
 

@@ -43,11 +43,15 @@ class Runner:
         return f"{self.name} {median_and_range([result.test for result in self.results], '.2g')}"
 
 
-def enter(contest: Contest, name: str, steps: int, settings: Settings, tuned: bool) -> Runner:
+def rate(contest: Contest, name: str, steps: int, settings: Settings, tuned: bool) -> float:
     """A tuned method's grid grows until its best rate is not at the edge."""
-    lr = contest.methods[name].lr
     if tuned and not settings.quick:
-        lr = contest.tune(name, steps, trials=4, most=10).best
+        return contest.tune(name, steps, trials=4, most=10).best
+    return contest.methods[name].lr
+
+
+def enter(contest: Contest, name: str, steps: int, settings: Settings, tuned: bool) -> Runner:
+    lr = rate(contest, name, steps, settings, tuned)
     return Runner(name, lr, [contest.result(name, lr, steps, seed) for seed in settings.seed_range])
 
 

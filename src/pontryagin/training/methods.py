@@ -92,9 +92,25 @@ def _soap(*arguments: Any) -> Optimizer:
     return importlib.import_module("pytorch_optimizer").SOAP(*arguments)
 
 
-def _lbfgs(model: nn.Module, lr: float, _: float) -> Optimizer:
+def _lbfgs(model: nn.Module, lr: float, weight_decay: float) -> Optimizer:
     limits: dict[str, Any] = {"max_iter": 10, "history_size": 50, "tolerance_grad": 0, "tolerance_change": 0}
-    return torch.optim.LBFGS(model.parameters(), lr, line_search_fn="strong_wolfe", **limits)
+    optimizer = torch.optim.LBFGS(model.parameters(), lr, line_search_fn="strong_wolfe", **limits)
+    spared = spared_from_decay(model) if weight_decay else set(model.parameters())
+    decayed = [p for p in model.parameters() if p.requires_grad and p not in spared]
+
+    def add_penalty(_: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """PyTorch's L-BFGS has no weight decay, and its line search must see the penalty's value too."""
+
+        def penalised() -> Tensor:
+            loss = (keywords.get("closure") or arguments[1])()
+            (penalty := weight_decay / 2 * torch.stack([p.norm().square() for p in decayed]).sum()).backward()
+            return loss + penalty.detach()
+
+        return (arguments[0], penalised), {}
+
+    if decayed:
+        optimizer.register_step_pre_hook(add_penalty)
+    return optimizer
 
 
 class Method(NamedTuple):
