@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from problems import mlp, regression, train
+from problems import assert_same, mlp, regression, train
 from test_fit import interrupt_at
 
 import pontryagin as pt
@@ -54,6 +54,18 @@ def test_watched_curves_are_the_true_losses_and_resume_with_the_run(tmp_path):
     resumed = curves("mse", tmp_path)
     assert resumed | {"seconds": None} == whole | {"seconds": None}
     assert curves(interrupt_at(1), tmp_path) == resumed
+
+
+def test_fused_adam_resumes_a_channels_last_network_exactly(tmp_path):
+    data = torch.randn(8, 1, 4, 4), torch.randn(8, 1)
+
+    def fitted(loss, checkpoint):
+        torch.manual_seed(0)
+        model = pt.resnet_conv(1, 1, 3, 1, size=4).to(memory_format=torch.channels_last)
+        return model, pt.fit(model, data, loss, optimizer="adam", steps=6, checkpoint=checkpoint, checkpoint_seconds=0)
+
+    assert 0 < fitted(interrupt_at(3), tmp_path / "c")[1].steps < 6
+    assert_same(fitted("mse", tmp_path / "c")[0], fitted("mse", None)[0], 0)
 
 
 def test_seconds_come_from_timed_seeds_and_a_run_that_ended_early_has_no_last_loss():

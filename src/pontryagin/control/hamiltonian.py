@@ -170,7 +170,7 @@ class Hamiltonians:
                 else:
                     # Unlike indexing, `squeeze` has a derivative that copies nothing.
                     own = {name: tensor.squeeze(0) for name, tensor in tensors.items()}
-                    own |= {name: own[name].to(memory_format=torch.channels_last) for name in self._channels_last}  # type: ignore[call-overload]
+                    own |= {name: own[name].to(memory_format=torch.channels_last) for name in self._channels_last}
                     outputs.append(run(own, state.squeeze(0))[None])
         return states, outputs
 

@@ -32,6 +32,14 @@ _LONGEST_CHECK_INTERVAL = 1000
 _WATCHED_WEIGHTS = 256  # Of each parameter, to tell how far a run has moved it
 
 
+def _match_layouts(optimizer: Optimizer) -> None:
+    """Saved tensors are contiguous, and a fused step pairs a weight with its moments by their places in memory."""
+    for parameter in (p for group in optimizer.param_groups if group.get("fused") for p in group["params"]):
+        for name, value in (state := optimizer.state.get(parameter, {})).items():
+            if parameter.ndim and isinstance(value, Tensor) and value.shape == parameter.shape:
+                state[name] = torch.empty_like(parameter).copy_(value)
+
+
 @dataclass
 class _Standing:
     """The best weights so far, by validation score or else by recent training loss."""
@@ -229,6 +237,7 @@ class Loop:
         outside, self._best_outside = state.get("outside", ([], []))
         self._set_outside(outside)
         self.optimizer.load_state_dict(state["optimizer"])
+        _match_layouts(self.optimizer)
         self.rates.load_state_dict(state["rates"])
         self.run, self._best = Run(**state["run"]), _Standing(**state["best"])
         random = RandomState(device_of(self.model))
