@@ -99,7 +99,7 @@ def test_patches_times_costates_equal_autograds_gradient(build, shape):
     (layer,) = find_affine_layers(module, every=True)
     recorder = Recorder(module, [layer])
     module(x).sin().sum().backward()
-    rows = recorder.samples[layer].calls
+    rows = recorder.ledger.samples[layer].calls
     gradient = torch.einsum("rgo,rgi->goi", rows.costates, rows.inputs)
     torch.testing.assert_close(layer.as_weight(gradient), module.weight.grad)
     index = torch.tensor([rows.count - 1, 0][: rows.count])
@@ -132,7 +132,7 @@ def test_every_use_of_a_weight_in_a_derivative_loss_is_seen(convolution):
     (second,) = torch.autograd.grad(first[:, 0].sum(), x, create_graph=True)
     (second.square().mean() + (first * x).mean() + u.square().mean()).backward()
     for layer in layers:
-        products = [rows.costates[:, 0].T @ rows.inputs[:, 0] for rows in recorder.samples[layer].uses]
+        products = [rows.costates[:, 0].T @ rows.inputs[:, 0] for rows in recorder.ledger.samples[layer].uses]
         assert len(products) > 1
         torch.testing.assert_close(sum(products).view_as(layer.weight), layer.weight.grad)
 
@@ -143,8 +143,8 @@ def test_attentions_rows_times_costates_equal_autograds_gradient(autocast):
     optimizer = pt.FastEMSA(model)
     with torch.autocast("cpu", enabled=autocast):
         model(x).sin().sum().backward()
-    assert len(optimizer._recorder.samples) == 4
-    for layer, sample in optimizer._recorder.samples.items():
+    assert len(optimizer._recorder.ledger.samples) == 4
+    for layer, sample in optimizer._recorder.ledger.samples.items():
         product = sample.calls.costates[:, 0].T @ sample.calls.inputs[:, 0]
         assert (product - layer.weight.grad).norm() < (0.02 if autocast else 1e-5) * product.norm()
 
@@ -162,10 +162,10 @@ def test_moments_of_a_large_batch_are_estimated_from_a_bounded_sample():
     (layer,) = find_affine_layers(module)
     recorder = Recorder(module, [layer])
     module(x).square().mean().backward()
-    assert len(recorder.samples[layer].calls.inputs) == 1024
+    assert len(recorder.ledger.samples[layer].calls.inputs) == 1024
     rows = F.pad(x.view(-1, 3), (0, 1), value=1)
     state = new_closed_form_state(layout_of(layer, biased=True), x.dtype, x.device)
-    estimate = measure(recorder.samples[layer], Sides(*factors_in(state), biased=True), torch.ones(())).inputs[0]
+    estimate = measure(recorder.ledger.samples[layer], Sides(*factors_in(state), biased=True), torch.ones(())).inputs[0]
     exact = rows.T @ rows / len(rows)
     assert (estimate - exact).norm() < 0.1 * exact.norm()
 

@@ -249,7 +249,7 @@ def test_passes_that_reach_no_weight_keep_nothing_alive():
             probe = x.clone().requires_grad_()
             torch.autograd.grad(model[0](probe).sum(), probe)
         gc.collect()
-        counts.append(sum(type(item).__name__ == "_Use" for item in gc.get_objects()))
+        counts.append(sum(type(item).__name__ == "Draw" for item in gc.get_objects()))
     assert counts[1] <= counts[0] < 20
 
 

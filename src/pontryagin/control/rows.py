@@ -1,11 +1,13 @@
 """A bounded sample of a layer's input and costate rows, the same however a batch is split."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from pontryagin.control.layers import AffineLayer, working_dtype
 
 _MOST_ROWS, _LEAST_ROWS = 1024, 64
 _MOST_ENTRIES = 2**22
@@ -63,6 +65,53 @@ class Rows:
         """log E[e²]/E[e]² over the rows' energies e: 0 if all are equal, and log n if one row in n carries it all."""
         energies = (self.costates / self.costates.abs().amax()).square().sum((1, 2))
         return (energies.square().mean() / energies.mean().square()).log().nan_to_num(0, 0, 0)
+
+
+@dataclass(eq=False)
+class Draw:
+    """The rows chosen from one use of a weight, of which one side waits for the gradient of the use's result.
+
+    A call of the layer knows its inputs and waits for costates. Differentiating a use with `create_graph=True` makes
+    a derived use, in the opposite direction, which knows the other side.
+    """
+
+    layer: AffineLayer
+    module: nn.Module | None
+    known: Tensor
+    call_inputs: Tensor
+    keys: Tensor
+    index: Tensor | None
+    count: int
+    backward: bool = False
+    derived: bool = False
+
+    def _far_side(self, gradient: Tensor) -> Tensor:
+        if self.backward:
+            return self.layer.input_rows(self.module, gradient.detach(), self.index).to(self.known.dtype)
+        return self.layer.output_rows(gradient.detach(), self.index).to(self.known.dtype)
+
+    def reversed(self, gradient: Tensor) -> "Draw":
+        return replace(self, known=self._far_side(gradient), backward=not self.backward, derived=True)
+
+    def rows(self, gradient: Tensor) -> Rows:
+        far = self._far_side(gradient)
+        inputs, costates = (far, self.known) if self.backward else (self.known, far)
+        if self.derived:
+            # Only the product of the two sides has a meaning here, so give the inputs the size they have in a call.
+            tiny = torch.finfo(inputs.dtype).tiny
+            largest = inputs.abs().amax().clamp_min(tiny)
+            inputs = inputs / largest
+            ratio = (inputs.norm() / self.call_inputs.norm().clamp_min(tiny)).clamp_min(tiny)
+            inputs, costates = inputs / ratio, costates * (ratio * largest)
+        return Rows(inputs, costates, self.keys, self.count)
+
+
+def draw_rows(layer: AffineLayer, module: nn.Module | None, x: Tensor, first: int, count: int, salt: int) -> Draw:
+    """Of the `count` rows that the layer makes of x, which are numbered from `first`."""
+    keys, index = choose_rows(first, count, salt, most_rows(layer.groups * (layer.inputs + layer.outputs)))
+    index = None if index is None else index.to(x.device, non_blocking=True)
+    inputs = layer.input_rows(module, x.detach(), index).to(working_dtype(layer.weight), copy=index is None)
+    return Draw(layer, module, inputs, inputs, keys, index, count)
 
 
 @dataclass

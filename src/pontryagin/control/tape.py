@@ -1,4 +1,4 @@
-"""The one capture: the states that pass through chosen modules, and their costates."""
+"""The whole states that pass through chosen modules, and their costates."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from pontryagin.control.hooks import LocalHook
+from pontryagin.control.hooks import Hooks
 from pontryagin.control.replay import RandomState
 
 
@@ -65,15 +65,14 @@ class Tape:
         self.entered_last: nn.Module | None = None
         self._on_call, self._input_costates, self._wanted, self._around = on_call, input_costates, wanted, around
         self._running: list[_Running] = []
-        hooks = self._open, self._enter, self._leave, self._close
-        open_, enter, leave, close = (LocalHook(torch.compiler.disable(hook)) for hook in hooks)
-        self._hooks = ExitStack()
+        self._hooks = Hooks()
+        open_, enter, leave, close = map(torch.compiler.disable, (self._open, self._enter, self._leave, self._close))
         for module in dict.fromkeys(modules):
             # First to open and last to close, so that the contexts of two tapes nest.
-            self._hooks.enter_context(module.register_forward_pre_hook(open_, prepend=True))
-            self._hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-            self._hooks.enter_context(module.register_forward_hook(leave))
-            self._hooks.enter_context(module.register_forward_hook(close, always_call=True))
+            self._hooks.before(module, open_, prepend=True)
+            self._hooks.before(module, enter, with_kwargs=True)
+            self._hooks.after(module, leave)
+            self._hooks.after(module, close, always_call=True)
 
     def __enter__(self) -> Self:
         return self
@@ -83,7 +82,7 @@ class Tape:
 
     def remove(self) -> None:
         self.abandon_running()
-        self._hooks.close()
+        self._hooks.remove_all()
 
     def abandon_running(self) -> None:
         """Leave the contexts of calls that Ctrl-C cut short, which no hook hears of."""

@@ -1,9 +1,8 @@
-"""Every use of a weight in a graph of autograd, those made by `create_graph` passes too."""
+"""The uses of weights in a graph of autograd, those made by `create_graph` passes too."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
@@ -31,49 +30,51 @@ class Use(NamedTuple):
         return gradient.reshape(-1, len(self.parameter)) if gradient.shape[-1:] == self.parameter.shape else None
 
 
-def _nodes(output: Tensor) -> Iterator[tuple[Any, list[Any]]]:
-    seen, waiting = set(), [output.grad_fn]
+def walk(nodes: Iterable[Any], enter: Callable[[Any], bool]) -> None:
+    """Show `enter` each node, and those behind it if it says so. Leaves, which outlive the graph, are left out."""
+    waiting = list(nodes)
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            inputs = [source for source, _ in node.next_functions]
-            waiting += inputs
-            yield node, inputs
+        if (node := waiting.pop()) is not None and (inputs := node.next_functions) and enter(node):
+            waiting += [source for source, _ in inputs]
 
 
-def _leaf(node: Any, ends: tuple[str, ...] = ()) -> tuple[Tensor | None, bool]:
-    """The tensor behind a chain of transposes and one of `ends`, and whether it arrives transposed."""
+def _leaf(node: Any) -> tuple[Tensor | None, bool]:
+    """The tensor behind a chain of transposes and autocast's copy, and whether it arrives transposed."""
     transposed = False
     while type(node).__name__ in ("TBackward0", "PermuteBackward0"):
         node, transposed = node.next_functions[0][0], not transposed
-    node = node.next_functions[0][0] if type(node).__name__ in ends else node
+    node = node.next_functions[0][0] if type(node).__name__ == "ToCopyBackward0" else node
     return getattr(node, "variable", None), transposed
 
 
-def linear_use(node: Any) -> tuple[Tensor, Tensor] | None:
-    """The weight and the rows of states, if the node is `F.linear`'s product and holds its states as they were."""
-    if (operands := _OPERANDS.get(type(node).__name__)) is None:
-        return None
-    weight, transposed = _leaf(node.next_functions[-1][0], ("ToCopyBackward0",))  # Autocast makes a copy.
-    saved = getattr(node, f"_raw{operands[0]}")
-    # Unpacking what activation checkpointing has packed would run its whole segment again.
-    if weight is None or not transposed or saved.unpack_hook or saved.data is None:
-        return None
-    return (weight, saved.data.detach()) if saved.data.layout == torch.strided else None
+def products_at(node: Any, weights: Container[Tensor], unpack: bool) -> Iterator[Use]:
+    """To `unpack` states that activation checkpointing has packed runs their whole segment again."""
+    for on_right, other in zip((True, False), _OPERANDS.get(type(node).__name__, ()), strict=False):
+        weight, transposed = _leaf(node.next_functions[-1 if on_right else -2][0])
+        if weight is None or weight not in weights or (not unpack and getattr(node, f"_raw{other}").unpack_hook):
+            continue
+        if (states := getattr(node, other) if unpack else getattr(node, f"_raw{other}").data) is not None:
+            states = states.detach() if on_right else states.detach().t()
+            yield Use(weight, GradientEdge(node, 0), states, transposed == on_right, on_right)
 
 
 def find_uses(output: Tensor, parameters: Collection[Tensor]) -> list[Use]:
     """The uses that this module can read. There may be others, so check whatever is built from them."""
-    wanted, uses = set(parameters), []
-    for node, inputs in _nodes(output):
-        kind = type(node).__name__
-        for source in inputs[: _ADDENDS.get(kind, 0)]:
+    wanted, seen, uses = set(parameters), set(), []
+
+    def enter(node: Any) -> bool:
+        if node in seen:
+            return False
+        seen.add(node)
+        for source, _ in node.next_functions[: _ADDENDS.get(type(node).__name__, 0)]:
             if (bias := getattr(source, "variable", None)) in wanted and bias.ndim == 1:
                 uses.append(Use(bias, GradientEdge(node, 0)))
-        if kind in _OPERANDS:
-            for on_right, source, other in zip((True, False), reversed(inputs), _OPERANDS[kind], strict=False):
-                weight, transposed = _leaf(source)
-                if weight in wanted and (states := getattr(node, other, None)) is not None:
-                    states = states.detach() if on_right else states.detach().T
-                    uses.append(Use(weight, GradientEdge(node, 0), states, transposed == on_right, on_right))
+        uses.extend(filter(_is_uncast, products_at(node, wanted, unpack=True)))
+        return True
+
+    walk([output.grad_fn], enter)
     return uses
+
+
+def _is_uncast(use: Any) -> bool:
+    return (use.states.dtype, use.states.device) == (use.parameter.dtype, use.parameter.device)

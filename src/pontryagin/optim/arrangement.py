@@ -14,7 +14,7 @@ from pontryagin.optim.closed_form_state import fitted_layout, new_closed_form_st
 from pontryagin.optim.confined import Confined, confined_layout, new_confined_state
 from pontryagin.optim.diagonal import Diagonal, Role, new_diagonal_state
 from pontryagin.optim.matrices import other_matrices
-from pontryagin.optim.pretrained import Judge, paces, trained_among
+from pontryagin.optim.pretrained import Judge, paces
 from pontryagin.optim.rule import FOLDED_BIAS, Group, Rule, State
 from pontryagin.optim.workspace import Scratches
 
@@ -26,8 +26,8 @@ States = dict[Tensor, State]
 class Arrangement:
     """`rules` cover the parameters that have a gradient now. One that has state keeps that state's rule and blocks."""
 
-    def __init__(self, model: nn.Module, parameters: list[Tensor], judge: Judge = trained_among) -> None:
-        self.model, self._judge = model, judge
+    def __init__(self, model: nn.Module, parameters: list[Tensor]) -> None:
+        self.model = model
         self.watched = find_affine_layers(model, every=True)
         self._watch_constrained(parameters)
         # The recorder finds these in the graph, if `F.linear` applies them.
@@ -40,6 +40,8 @@ class Arrangement:
         self._groups: dict[Tensor, Group] = {}
         self._rows: dict[AffineLayer, int] = {}
         self._made_for: list[Any] | None = None
+        self._constrained: list[AffineLayer] = []
+        self._biases: list[Tensor] = []
 
     @property
     def closed_forms(self) -> list[ClosedForm]:
@@ -97,20 +99,26 @@ class Arrangement:
 
         return {weight: layers.get(weight) or role(weight) for weight in weights if weight not in carried}
 
-    def update(
-        self, groups: list[Group], states: States, rows_seen: Callable[[list[AffineLayer]], list[int]]
-    ) -> list[AffineLayer]:
-        """Rearrange if anything has changed. Gives the layers that are newly watched."""
-        now: list[Any] = [constraints_made(), *map(set_of, self.watched)]
+    def _conditions(self, groups: list[Group]) -> list[Any]:
+        """All that the rules were chosen by. It is read on every step, and each of a tensor's attributes costs time."""
+        now: list[Any] = [constraints_made(), *map(set_of, self._constrained), [b.requires_grad for b in self._biases]]
         for group in groups:
-            now += id(group), *((id(p), p.grad is None, p.requires_grad, p.dtype, p.device) for p in group["params"])
-        if now == self._made_for and all(rule.owns(states) for rule in self.rules):
-            return []
-        self._made_for, found = now, self._watch_constrained([p for group in groups for p in group["params"]])
+            own = group["params"]
+            now += id(group), [*map(id, own)], [p.grad is None or (p.dtype, p.device) for p in own]
+        return now
+
+    def is_current(self, groups: list[Group], states: States) -> bool:
+        return self._conditions(groups) == self._made_for and all(rule.owns(states) for rule in self.rules)
+
+    def update(
+        self, groups: list[Group], states: States, rows_seen: Callable[[list[AffineLayer]], list[int]], judge: Judge
+    ) -> list[AffineLayer]:
+        """Choose the rules anew. Gives the layers that are newly watched."""
+        found = self._watch_constrained([p for group in groups for p in group["params"]])
         for rule in self.rules:
             rule.release()
         self.moving = self.assign([p for p in self.survey(groups, states) if p.grad is not None], states)
-        joining = paces([weight for weight in self.moving if not states.get(weight)], list(self._groups), self._judge)
+        joining = paces([weight for weight in self.moving if not states.get(weight)], list(self._groups), judge)
         layers = [layer for layer in self.watched if layer.weight in joining]
         self._rows |= zip(layers, rows_seen(layers), strict=True)
         alike: dict[tuple[Any, ...], list[Tensor]] = {}
@@ -119,6 +127,10 @@ class Arrangement:
             alike.setdefault((*shared, *self._prepare(weight, states, joining.get(weight, 1.0))), []).append(weight)
         scratches: Scratches = {}
         self.rules = [rule for weights in alike.values() for rule in self._rules_for(weights, states, scratches)]
+        self._constrained = list(filter(set_of, self.watched))
+        kinds = self.moving.values()
+        self._biases = [kind.bias for kind in kinds if isinstance(kind, AffineLayer) and kind.bias is not None]
+        self._made_for = self._conditions(groups)
         return found
 
     def _prepare(self, weight: Tensor, states: States, pace: float) -> tuple[Any, ...]:

@@ -2,32 +2,27 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, Literal
+from functools import partial
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pontryagin.control.layers import AffineLayer
-from pontryagin.control.recorder import Recorder
 from pontryagin.optim.arrangement import Arrangement
 from pontryagin.optim.attached import AttachedOptimizer
-from pontryagin.optim.checks import any_sharded, check_not_negative, check_not_sharded, check_skips, left_out_by_deepxde
+from pontryagin.optim.checks import any_sharded, check_not_negative, check_skips, left_out_by_deepxde
 from pontryagin.optim.closed_form import factorise_all
 from pontryagin.optim.fast_state import check_same_place, fitted_state, saved_progress, with_progress_in_group
 from pontryagin.optim.group_options import check_group
 from pontryagin.optim.plan import Plan, plan_of
 from pontryagin.optim.precision import full_precision
-from pontryagin.optim.ranks import process_group
+from pontryagin.optim.ranks import Ranks, process_group
 from pontryagin.optim.reach import set_reaches
 from pontryagin.optim.readings import take_readings
-from pontryagin.optim.rule import Rule
-from pontryagin.optim.sampling import Sampling, local_sampling, pooled_sampling, rows_seen
+from pontryagin.optim.replicas import Replicas
+from pontryagin.optim.sampling import Sampling
 from pontryagin.optim.step_control import Control, Stride, steer
-
-if TYPE_CHECKING:
-    from pontryagin.optim.sharded import Shards
 
 DEFAULT_LR = 0.04
 _HEADROOM = 1e4  # The momentum sums many gradients, and must not overflow.
@@ -84,18 +79,21 @@ class FastEMSA(AttachedOptimizer):
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
-    def _attach(self) -> None:
-        self._shards: Shards | None = None
-        if any_sharded([*self._model.modules(), *self._parameters]):
-            from pontryagin.optim import sharded  # FSDP is slow to import.
+    @property
+    def _ranks(self) -> Ranks:
+        """Asked anew for each step, since the process group may be made after the optimizer."""
+        return self._shards or (Replicas(group) if (group := process_group(self.distributed)) else Ranks())
 
-            self._shards = shards = sharded.Shards(self._model, self._parameters)
-            with shards.standing_in(self):
-                self._arrangement = Arrangement(self._model, self._parameters, lambda _: shards.verdicts)
-                self._recorder: Recorder = shards.watch(self._arrangement.watched)
-        else:
+    def _attach(self) -> None:
+        self._shards = None
+        if any_sharded([*self._model.modules(), *self._parameters]):
+            from pontryagin.optim.sharded.shards import Shards  # FSDP is slow to import.
+
+            self._shards = Shards(self._model, self._parameters)
+        ranks = self._ranks
+        with ranks.standing_in(self):
             self._arrangement = Arrangement(self._model, self._parameters)
-            self._recorder = Recorder(self._model, self._arrangement.watched)
+            self._recorder = ranks.recorder_for(self._model, self._arrangement.watched)
         weakref.finalize(self, self._recorder.remove)
         self._control = Control()
         self.skipped_steps = self.failed_factorisations = self._skips_in_a_row = 0
@@ -122,7 +120,7 @@ class FastEMSA(AttachedOptimizer):
 
     def plan(self) -> Plan:
         """Each parameter's rule, the reason for it, and its bytes of state. Before the first step it is a forecast."""
-        with self._shards.standing_in(self) if self._shards else nullcontext():
+        with self._ranks.standing_in(self):
             return plan_of(self._arrangement, self.param_groups, self.state)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -130,46 +128,26 @@ class FastEMSA(AttachedOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if not (self._control.steps or self._shards):
-            check_not_sharded([*self._model.modules(), *self._parameters], "FastEMSA")
+        ranks, arrangement = self._ranks, self._arrangement
+        if not self._control.steps:
+            ranks.check([*self._model.modules(), *self._parameters])
             if outside := left_out_by_deepxde(closure, self._parameters):
                 self.add_param_group({"params": outside})
-        with torch.no_grad():
-            if self._shards:
-                self._step_at_owners(self._shards)
-            elif rules := self._arranged():
-                with full_precision(rules[0].weights[0].device):
-                    self._step()
+        with torch.no_grad(), ranks.at_owners(self, arrangement.watched):
+            if not arrangement.is_current(self.param_groups, self.state):
+                rows_seen = partial(ranks.rows_seen, self._recorder)
+                self._recorder.watch(arrangement.update(self.param_groups, self.state, rows_seen, ranks.judge))
+            if device := ranks.step_device(arrangement.rules):
+                with full_precision(device):
+                    self._step(ranks)
         self._recorder.begin_step(self._control.sampling, self._control.steps)
         return loss
 
-    def _arranged(self) -> list[Rule]:
-        self._recorder.watch(self._arrangement.update(self.param_groups, self.state, self._rows_seen))
-        return self._arrangement.rules
-
-    def _step_at_owners(self, shards: "Shards") -> None:
-        """A rank that owns nothing takes part all the same."""
-        with shards.standing_in(self), shards.at_owners(self._parameters, self._arrangement.watched) as moving:
-            if self._control.sampling:
-                shards.recorder.send_rows()
-            self._arranged()
-            if moving:
-                with full_precision(shards.device):
-                    self._step()
-
-    def _rows_seen(self, layers: list[AffineLayer]) -> list[int]:
-        return rows_seen(self._recorder, layers, None if self._shards else process_group(self.distributed))
-
-    def _over_owners(self, count: int) -> int:
-        return int(self._shards.gather([count]).sum()) if self._shards else count
-
-    def _step(self) -> None:
+    def _step(self, ranks: Ranks) -> None:
         rules = self._arrangement.rules
-        sizes = [rule.gather() for rule in rules]
-        if self._shards:
-            sizes = [self._shards.gather([sum(size.sum() for size in sizes)])[:, 0].to(self._shards.dtype)]
+        sizes = ranks.terms_of_sum([rule.gather() for rule in rules])
         total = float(torch.cat([size.to(sizes[0].device) for size in sizes]).sum())
-        empty = not total and self._over_owners(self._recorder.saw_empty_batch)
+        empty = not total and ranks.sum_each([self._recorder.saw_empty_batch])[0]
         if not total < torch.finfo(sizes[0].dtype).max / _HEADROOM or empty:
             self.skipped_steps += 1
             self._skips_in_a_row += 1
@@ -177,55 +155,44 @@ class FastEMSA(AttachedOptimizer):
             return
         self._skips_in_a_row = 0
         if self._control.sampling:
-            stride = self._refresh(total)
+            stride = self._refresh(total, ranks)
         else:
             joined = any(stack.unmeasured for stack in self._arrangement.closed_forms)
-            self._control, stride = steer(self._control, None, sample_next=bool(self._over_owners(joined)))
+            self._control, stride = steer(self._control, None, sample_next=bool(ranks.sum_each([joined])[0]))
         # Ranks may see different rows, and must all take the same step.
-        alone = not (self._shards or process_group(self.distributed))
-        share = self._control.share_of_batch(self._recorder.most_rows) if alone else 1
+        share = self._control.share_of_batch(self._recorder.most_rows) if ranks.alone else 1
         for rule in rules:
             rule.move(stride, share)
 
-    def _refresh(self, gradient_size: float) -> Stride:
+    def _refresh(self, gradient_size: float, ranks: Ranks) -> Stride:
         """Steer by this step's readings, and renew what the steps until the next sampling will use."""
-        stacks, sampling = self._arrangement.closed_forms, self._sample()
+        stacks, sampling = self._arrangement.closed_forms, self._sample(ranks)
         if sampling:
             self._recorder.head = sampling.last
         norms = {stack: stack.norms() for stack in stacks}
-        gather = self._shards.gather if self._shards else None
-        readings = take_readings(sampling, norms, self._first_momentum(), gradient_size, self._control, gather)
+        readings = take_readings(sampling, norms, self._first_momentum(ranks), gradient_size, self._control, ranks)
         self._control, stride = steer(self._control, readings)
         for rule in self._arrangement.rules:
             rule.absorb(sampling.moments if sampling else {}, stride)
         if sampling:
-            set_reaches(norms, sampling.moments, sampling.last, stride, gather)
+            set_reaches(norms, sampling.moments, sampling.last, stride, ranks)
         else:
-            set_reaches(norms, {}, self._last_listed(), stride, gather)
-        self.failed_factorisations += self._over_owners(factorise_all(stacks, stride))
+            set_reaches(norms, {}, ranks.last_listed(self._arrangement), stride, ranks)
+        self.failed_factorisations += int(ranks.sum_each([factorise_all(stacks, stride)])[0])
         return stride
 
-    def _first_momentum(self) -> float:
+    def _first_momentum(self, ranks: Ranks) -> float:
         """That of the first matrix, whichever rank owns it."""
-        firsts = self._shards.matrices if self._shards else [s.weights[0] for s in self._arrangement.closed_forms]
+        firsts = ranks.first_matrices(self._arrangement)
         groups = (group for first in firsts for group in self.param_groups if any(p is first for p in group["params"]))
         return next(groups, {"momentum": 0.0})["momentum"]
 
-    def _last_listed(self) -> AffineLayer | None:
-        """None on a rank that does not own it."""
-        last = self._arrangement.last_listed
-        return last if not self._shards or (last and last.weight is self._shards.last_matrix) else None
-
-    def _sample(self) -> Sampling | None:
+    def _sample(self, ranks: Ranks) -> Sampling | None:
         every = {layer: own for rule in self._arrangement.rules for layer, own in rule.sides().items()}
         sides = {layer: every[layer] for layer in self._arrangement.watched if layer in every}
         if any(layer.modules for layer in sides):
             self._recorder.wake_compiled_code()
-        if self._shards:
-            return self._shards.recorder.pooled(sides)
-        if (group := process_group(self.distributed)) is not None:
-            return pooled_sampling(self._recorder, sides, group)
-        return local_sampling(self._recorder, sides)
+        return ranks.sampling(self._recorder, sides)
 
     def state_dict(self) -> dict[str, Any]:
         last = self._recorder.head
@@ -234,7 +201,7 @@ class FastEMSA(AttachedOptimizer):
             "last_layer": self._arrangement.watched.index(last) if last else None,
             "follows_derivatives": self._recorder.follows_derivatives,
             "counters": [self.skipped_steps, self.failed_factorisations, self._skips_in_a_row],
-            **({"shards": self._shards.saved(self._parameters)} if self._shards else {}),
+            **self._ranks.saved(self._parameters),
         }
         # As the first hook, so that the user's hooks see all of the state.
         with self.register_state_dict_post_hook(lambda _, saved: with_progress_in_group(saved, progress), True):
@@ -247,7 +214,7 @@ class FastEMSA(AttachedOptimizer):
         def take(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             """The base class would cast state to each parameter's dtype, and bfloat16 cannot hold it."""
             found, saved = saved_progress(saved)
-            check_same_place(found.get("shards"), self._shards.saved(self._parameters) if self._shards else None)
+            check_same_place(found, self._ranks.saved(self._parameters))
             progress.update(found)
             numbers = [number for group in saved["param_groups"] for number in group["params"]]
             for number, parameter in zip(numbers, self._parameters, strict=False):
@@ -257,8 +224,7 @@ class FastEMSA(AttachedOptimizer):
 
         def restore(_: Any) -> None:
             self.state.update(states)
-            if self._shards:
-                self._shards.restore(progress["shards"], self._parameters)
+            self._ranks.restore(progress, self._parameters)
             self._control = progress["control"]
             self.skipped_steps, self.failed_factorisations, self._skips_in_a_row = progress["counters"]
             self._recorder.head = dict(enumerate(self._arrangement.watched)).get(progress["last_layer"])

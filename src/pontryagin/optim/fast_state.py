@@ -43,9 +43,10 @@ def saved_progress(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any
     return progress | {"control": Control(**fields)}, saved
 
 
-def check_same_place(saved: dict[str, Any] | None, own: dict[str, Any] | None) -> None:
+def check_same_place(saved: dict[str, Any], own: dict[str, Any]) -> None:
     """Under FSDP, a rank's state holds only the parameters that it owns."""
-    then, now = ("rank {} of {} under FSDP".format(*it["place"]) if it else "a whole model" for it in (saved, own))
+    shards = saved.get("shards"), own.get("shards")
+    then, now = ("rank {} of {} under FSDP".format(*it["place"]) if it else "a whole model" for it in shards)
     if then != now:
         raise ValueError(f"This state is that of {then}, not of {now}. Under FSDP, each rank saves and loads its own.")
 

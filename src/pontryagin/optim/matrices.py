@@ -35,6 +35,9 @@ def other_matrices(
     Filters are cut after their first axis. Any other weight with more than two, such as a stack of matrices or a
     Fourier layer's, is cut after its second.
     """
+    pairs = [pair for pair in zip_longest(parameters, parameters[1:]) if pair[0] not in known and _is_matrix(pair[0])]
+    if not pairs:  # As is usual, and then the model need not be read.
+        return {}
     owners: dict[Tensor, nn.Module] = {}
     biases: dict[Tensor, Any] = {}
     for module in model.modules():
@@ -43,8 +46,8 @@ def other_matrices(
         biases |= {weight: own.get(name.replace("weight", "bias")) for name, weight in own.items()}
     left_out, tables = biases_and_norms(model), {module.weight for module in model.modules() if is_table(module)}
     layers, claims = {}, Counter(parameter for module in model.modules() for parameter in module.parameters(False))
-    for weight, following in zip_longest(parameters, parameters[1:]):
-        if weight in known or weight in left_out or not _is_matrix(weight):
+    for weight, following in pairs:
+        if weight in left_out:
             continue
         bias: Any = biases.get(weight, following)
         carried = bias is not None and claims[bias] <= 1 and _suits(bias, weight)

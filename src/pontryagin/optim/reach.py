@@ -6,7 +6,7 @@ from torch import Tensor
 from pontryagin.control.layers import AffineLayer
 from pontryagin.curvature.moments import Moments
 from pontryagin.optim.closed_form import ClosedForm
-from pontryagin.optim.ranks import Gather
+from pontryagin.optim.ranks import Ranks
 from pontryagin.optim.step_control import Stride
 
 _TIMES_OWN_SIZE = 4.0  # The reach of a prediction that is small
@@ -35,7 +35,7 @@ def _last_reach(stack: ClosedForm, slots: slice, sizes: Tensor, stride: Stride) 
 
 
 def _hold_back(
-    norms: Norms, measured: Measured, sizes: Norms, last: AffineLayer | None, stride: Stride, gather: Gather | None
+    norms: Norms, measured: Measured, sizes: Norms, last: AffineLayer | None, stride: Stride, ranks: Ranks
 ) -> None:
     """Set the last layer's reach, and keep each other's below that over its gain."""
     # A gradient is a costate times an input, which gives the size of costates that no hook sees.
@@ -45,10 +45,8 @@ def _hold_back(
         slots, width = owner.slots_of(last), owner.layout.outputs.width
         reach = _last_reach(owner, slots, sizes[owner], stride) * owner.pace
         last_costate = costates[owner][slots].mean()
-    if gather:
-        reach, last_costate, widths = gather([reach, last_costate, width] if width else [0, 0, 0]).sum(0)
-        width = int(widths)
-    if not width:
+    reach, last_costate, widths = ranks.sum_each([reach, last_costate, width] if width else [0, 0, 0])
+    if not (width := int(widths)):
         return
     # Behind a normalisation, steps that grow the states lower the gains, and would earn themselves a longer reach.
     decay = _GAIN_DECAY if stride.control.progress < _GAINS_KEPT_ABOVE else 1
@@ -64,7 +62,7 @@ def _hold_back(
         torch.fmin(stack.reach, allowed if measured else allowed.maximum(sizes[stack]), out=stack.reach)
     # Each layer's move adds to the prediction's. A convolution's groups count as one layer.
     shares = [(own.reach * own.gain).square().sum().to(reach.device) / own.layout.groups for own in norms]
-    total = (gather([sum(shares)]) if gather else torch.stack(shares)).sum()
+    total = torch.stack(ranks.terms_of_sum(shares)).sum()
     crowding = (total / (_LAYERS_AT_FULL_REACH * reach.square())).nan_to_num_(1).clamp_min_(1)
     for stack in norms:
         if measured:
@@ -73,9 +71,7 @@ def _hold_back(
         owner.reach[slots] = reach / max(1, owner.pace)
 
 
-def set_reaches(
-    norms: Norms, measured: Measured, last: AffineLayer | None, stride: Stride, gather: Gather | None = None
-) -> None:
+def set_reaches(norms: Norms, measured: Measured, last: AffineLayer | None, stride: Stride, ranks: Ranks) -> None:
     """`norms` are those of each stack's momentum and gradient. Gains count only if `last` is in one of the stacks."""
     sizes = {stack: stack.output_sizes() for stack in norms}
     for stack, size in sizes.items():
@@ -87,7 +83,7 @@ def set_reaches(
         else:  # Outputs that start large, as on unscaled data, need a reach to match.
             torch.minimum(size, stack.first_size, out=stack.reach).clamp_min_(1)
         stack.reach.mul_(min(1, stack.pace))
-    if (last and (measured or not last.table)) or gather:  # A table that is only looked up is no head.
-        _hold_back(norms, measured, sizes, last, stride, gather)
+    head = last if last and (measured or not last.table) else None  # A table that is only looked up is no head.
+    _hold_back(norms, measured, sizes, head, stride, ranks)
     for stack in norms:
         stack.reach.mul_(stack.size_of_unit_move(stride))

@@ -6,17 +6,16 @@ import torch
 from torch import Tensor
 
 from pontryagin.optim.closed_form import ClosedForm
-from pontryagin.optim.ranks import Gather
+from pontryagin.optim.ranks import Ranks
 from pontryagin.optim.sampling import Sampling
 from pontryagin.optim.step_control import Control, Readings
 
 
-def _agreement(norms: dict[ClosedForm, Tensor], momentum: float, control: Control, gather: Gather | None) -> float:
+def _agreement(norms: dict[ClosedForm, Tensor], momentum: float, control: Control, ranks: Ranks) -> float:
     parts = list(norms.values())
-    summed, latest = torch.cat([own.to(parts[0].device) for own in parts], 1).tolist() if parts else ([], [])
-    if gather:
-        summed, latest = gather([math.hypot(*summed), math.hypot(*latest)]).T.tolist()
-    ratio = math.hypot(*summed) / math.hypot(*latest) if any(latest) else 1.0
+    sizes = torch.cat([own.to(parts[0].device) for own in parts], 1).tolist() if parts else [[], []]
+    summed, latest = ranks.lengths(sizes)
+    ratio = summed / latest if latest else 1.0
     return ratio * ratio * (1 - momentum ** (2 * control.forgetting))
 
 
@@ -26,10 +25,10 @@ def take_readings(
     momentum: float,
     gradient_size: float,
     control: Control,
-    gather: Gather | None = None,
+    ranks: Ranks,
 ) -> Readings:
     """`norms` are those of each stack's momentum and gradient. Without rows, the gradient's size gives the energy."""
-    agreement = _agreement(norms, momentum, control, gather)
+    agreement = _agreement(norms, momentum, control, ranks)
     if sampling:
         return Readings(
             sampling.energy, sampling.raw_energy, agreement, sampling.concentration, sampling.rows, sampling.derivatives
