@@ -95,11 +95,30 @@ def trained_before():
     return dense(model)
 
 
+def trained_but_at_rest():
+    """Only unused weights say that the model is trained, and frozen ones would outvote them."""
+    torch.manual_seed(0)
+    parts = {name: nn.Linear(128, 128, bias=False) for name in ("unused", "frozen")}
+    model = Wired(lambda self, x: self.net(x), net=mlp(width=15), **parts)
+    model.unused.weight.data = torch.randn(128, 128) + torch.randn(128)
+    model.frozen.requires_grad_(False)
+    return model, [], *regression(64)
+
+
+def tables_alone():
+    """No rows, and a last matrix that is no head."""
+    torch.manual_seed(0)
+    model = Wired(lambda self, x: self.a(x) * self.b(x), a=nn.Embedding(7, 3), b=nn.Embedding(7, 3))
+    return model, [], torch.randint(7, (32,)), torch.randn(32, 3)
+
+
 SHARDED = {
     "rows": lambda: dense(mlp(width=15)),
     "gradients": lambda: dense(mlp(width=15)),
     "attention": language_model,
     "trained before": trained_before,
+    "trained but at rest": trained_but_at_rest,
+    "tables alone": tables_alone,
     "an idle rank": lambda: dense(mlp()[:0].append(nn.Linear(4, 1))),
 }
 
@@ -120,7 +139,7 @@ def in_shards(case, mesh=None):
         optimizer.zero_grad()
         for half in zip(x.chunk(2), y.chunk(2), strict=True) if step == 2 else [(x, y)]:
             (F.mse_loss(model(half[0]), half[1]) * (math.nan if step == 5 else 1)).backward()
-        for gradient in (p.grad for p in model.parameters() if p.requires_grad):
+        for gradient in (p.grad for p in model.parameters() if p.grad is not None):
             gradient.mul_(1 / (1 + step % 3))  # As clipping would
         optimizer.step()
         if mesh and step == 14:

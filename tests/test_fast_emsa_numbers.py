@@ -112,17 +112,17 @@ def test_defaults_are_no_worse_than_adamws(build, batch, inputs, targets):
     assert ends[0] < ends[1]
 
 
-@pytest.mark.parametrize("warm_up", [1, 20])
-def test_a_well_trained_model_is_not_wrecked(warm_up):
-    (x, y), rises = regression(256), []
-    for model in (mlp(seed=seed) for seed in range(3)):
-        untrained = train(model, pt.FastEMSA(model), x, y, 300)[0]
-        optimizer = pt.FastEMSA(model)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / warm_up))
-        losses = train(model, optimizer, x, y, 100, scheduler=scheduler)
-        assert losses[-1] < losses[0] <= max(losses) < 2e-3 * untrained
-        rises.append(max(losses) / losses[0])
-    assert sorted(rises)[1] < 20
+def test_a_well_trained_model_is_not_wrecked():
+    (x, y), rises = regression(256), {1: [], 20: []}
+    for trained in (mlp(seed=seed) for seed in range(3)):
+        untrained = train(trained, pt.FastEMSA(trained), x, y, 300)[0]
+        for warm_up, own in rises.items():
+            optimizer = pt.FastEMSA(model := copy.deepcopy(trained))
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step, n=warm_up: min(1, (step + 1) / n))
+            losses = train(model, optimizer, x, y, 100, scheduler=scheduler)
+            assert losses[-1] < losses[0] <= max(losses) < 2e-3 * untrained
+            own.append(max(losses) / losses[0])
+    assert all(sorted(own)[1] < 20 for own in rises.values())
 
 
 def test_a_loss_that_grows_for_its_own_reasons_does_not_stall_training():

@@ -253,6 +253,23 @@ def test_passes_that_reach_no_weight_keep_nothing_alive():
     assert counts[1] <= counts[0] < 20
 
 
+def test_sampled_steps_leave_nothing_on_nodes_that_outlive_them():
+    """DDP holds each parameter's node for good, as does a loop that keeps its latest loss."""
+    model = nn.Sequential(nn.LayerNorm(4), mlp())
+    nodes = [torch.autograd.graph.get_gradient_edge(parameter).node for parameter in model.parameters()]
+    train(model, pt.FastEMSA(model), *regression(), 3)
+    assert not any(node.metadata for node in nodes)
+
+
+def test_a_bias_that_is_frozen_but_keeps_its_gradient_leaves_its_weight():
+    optimizer = pt.FastEMSA(model := nn.Linear(4, 1))
+    train(model, optimizer, *regression(), 2)
+    assert optimizer.state[model.weight]["biased"]
+    model.bias.requires_grad_(False)
+    optimizer.step()
+    assert not optimizer.state[model.weight]["biased"]
+
+
 def test_a_refilled_input_buffer(float64):
     def step(model, optimizer, x, y):
         optimizer.zero_grad()
@@ -306,11 +323,11 @@ def test_a_model_compiled_before_its_optimizer_is_seen_from_the_second_step():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("copied", [False, True])
-def test_tracing_and_scripting_while_the_optimizer_lives(copied):
+@pytest.mark.parametrize(("make", "copied"), [(pt.FastEMSA, False), (pt.FastEMSA, True), (fixed_rho, True)])
+def test_tracing_and_scripting_while_the_optimizer_lives(make, copied):
     (x, y), models = regression(), [mlp(outputs=2).append(nn.BatchNorm1d(2, momentum=0.0)) for _ in range(2)]
-    train(models[0], pt.FastEMSA(models[0]), x, y.repeat(1, 2), 6)
-    optimizer = pt.FastEMSA(model := models[1])
+    train(models[0], make(models[0]), x, y.repeat(1, 2), 6)
+    optimizer = make(model := models[1])
     for _ in range(2):
         train(model, optimizer, x, y.repeat(1, 2), 3)
         own = copy.deepcopy(model) if copied else model

@@ -62,29 +62,30 @@ def test_the_command_under_torchrun(command, table):
     assert len(command("predict", "run", "table.txt").splitlines()) == 301
 
 
-KILLED_AT_A_SAVE = """
-import glob, itertools, os, signal, sys, torch
+# Each run is forked, since the imports take longer than the fit.
+KILLED_AT_SAVES = """
+import glob, itertools, os, signal, sys, torch, torch._dynamo
 from pontryagin.cli.main import main
 from pontryagin.tabular import trainer
 torch.set_num_threads(1)
-trainer.CHECKPOINT_SECONDS, saves, fsync = 0, itertools.count(1), os.fsync
+trainer.CHECKPOINT_SECONDS, saves = 0, itertools.count(1)
 def dying(descriptor):
-    name, count = sys.argv[1].split(":")
-    if glob.glob(f"run.unfinished/*/.{name}.*.{os.getpid()}.tmp") and next(saves) == int(count):
+    if glob.glob(f"run.unfinished/*/.{name}.*.{os.getpid()}.tmp") and next(saves) == count:
         os.ftruncate(descriptor, 10)
         os.kill(os.getpid(), signal.SIGKILL)
 os.fsync = dying
-main(sys.argv[2:])
+# The kills fall within the networks' fit, within their steps on all rows, and while the run is written.
+for name, count in ("networks", 5), ("all-rows", 5), ("history", 1):
+    if not os.fork():
+        main(sys.argv[1:])
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == -9, name
+    assert not os.path.exists("run"), name
 """
 
 
 def test_resume_after_kill_9_ends_bit_for_bit(command, table):
     command(*FIT, "-o", "whole")
-    # The kills fall within the networks' fit, within their steps on all rows, and while the run is written.
-    for save in ("networks:5", "all-rows:5", "history:1"):
-        killed = subprocess.run([sys.executable, "-c", KILLED_AT_A_SAVE, save, *FIT, "-o", "run", "--resume"])
-        assert killed.returncode == -9
-        assert not Path("run").exists()
+    subprocess.run([sys.executable, "-c", KILLED_AT_SAVES, *FIT, "-o", "run", "--resume"], check=True, timeout=240)
     assert list(Path("run.unfinished/finished").iterdir())
     assert "--resume" in command(*FIT, "-o", "run", fails=True)
     assert "other data or options" in command(*FIT, "-o", "run", "--resume", "--seed", 1, fails=True)

@@ -16,8 +16,9 @@ def _scripted_before(module, inputs: tuple[Tensor]) -> None:  # type: ignore[no-
     """Stands for a forward pre-hook. TorchScript supplies the module's type."""
 
 
-def _scripted_after(module, inputs: tuple[Tensor], output: Tensor) -> None:  # type: ignore[no-untyped-def]
-    """Stands for a forward hook."""
+def _scripted_after(module, inputs: tuple[Tensor], output: Tensor) -> Tensor:  # type: ignore[no-untyped-def]
+    """Stands for a forward hook. TorchScript hands its result to the next one."""
+    return output
 
 
 class _Holder:

@@ -1,7 +1,7 @@
 """A bounded sample of a layer's input and costate rows, the same however a batch is split."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import torch
@@ -91,7 +91,8 @@ class Draw:
         return self.layer.output_rows(gradient.detach(), self.index).to(self.known.dtype)
 
     def reversed(self, gradient: Tensor) -> "Draw":
-        return replace(self, known=self._far_side(gradient), backward=not self.backward, derived=True)
+        same = self.call_inputs, self.keys, self.index, self.count
+        return Draw(self.layer, self.module, self._far_side(gradient), *same, not self.backward, derived=True)
 
     def rows(self, gradient: Tensor) -> Rows:
         far = self._far_side(gradient)

@@ -17,11 +17,10 @@ from pontryagin.optim.fast_state import check_same_place, fitted_state, saved_pr
 from pontryagin.optim.group_options import check_group
 from pontryagin.optim.plan import Plan, plan_of
 from pontryagin.optim.precision import full_precision
-from pontryagin.optim.ranks import Ranks, process_group
+from pontryagin.optim.ranks import Ranks, Sampling, process_group
 from pontryagin.optim.reach import set_reaches
-from pontryagin.optim.readings import take_readings
+from pontryagin.optim.readings import agreement_of, take_readings
 from pontryagin.optim.replicas import Replicas
-from pontryagin.optim.sampling import Sampling
 from pontryagin.optim.step_control import Control, Stride, steer
 
 DEFAULT_LR = 0.04
@@ -170,7 +169,8 @@ class FastEMSA(AttachedOptimizer):
         if sampling:
             self._recorder.head = sampling.last
         norms = {stack: stack.norms() for stack in stacks}
-        readings = take_readings(sampling, norms, self._first_momentum(ranks), gradient_size, self._control, ranks)
+        agreement = agreement_of(norms, self._first_momentum(ranks), self._control, ranks)
+        readings = take_readings(sampling, self._recorder, agreement, gradient_size, ranks)
         self._control, stride = steer(self._control, readings)
         for rule in self._arrangement.rules:
             rule.absorb(sampling.moments if sampling else {}, stride)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,12 +11,21 @@ from torch import Tensor, nn
 
 from pontryagin.control.layers import AffineLayer
 from pontryagin.control.recorder import Recorder
-from pontryagin.curvature.moments import Sides, measure
+from pontryagin.curvature.moments import Moments, Sides, measure
 from pontryagin.optim.arrangement import Arrangement
 from pontryagin.optim.checks import check_not_sharded
 from pontryagin.optim.pretrained import trained_among
 from pontryagin.optim.rule import Rule
-from pontryagin.optim.sampling import Pool, Sampling, sampling_of
+
+
+class Sampling(NamedTuple):
+    """What the ranks have made of a sampled step's rows. All but `moments` is the same on each."""
+
+    moments: dict[AffineLayer, Moments]  # Of the layers that this rank owns
+    last: AffineLayer  # The head
+    rows: int  # Of the head, in the whole batch
+    witnessed: tuple[Tensor, Tensor]  # Some of the gradient after the backward pass, and the same of it now
+    derivatives: bool
 
 
 def process_group(distributed: "bool | dist.ProcessGroup") -> "dist.ProcessGroup | None":
@@ -90,20 +99,17 @@ class Ranks:
         return [samples[layer].count if layer in samples else 0 for layer in layers]
 
     def sampling(self, recorder: Recorder, sides: dict[AffineLayer, Sides]) -> Sampling | None:
-        """The same readings on every rank, and the moments of the layers that this one owns."""
-        pool = self._pool(recorder, sides)
-        return pool and sampling_of(pool, recorder, self._from_every_rank)
-
-    def _pool(self, recorder: Recorder, sides: dict[AffineLayer, Sides]) -> Pool | None:
         ledger, last = recorder.ledger, recorder.choose_head()
         now = ledger.witness(ledger.last_layer) if ledger.last_layer else None
         if last is None or now is None or ledger.witnessed is None:
             return None
         size = ledger.samples[last].size
         moments = {layer: measure(own, sides[layer], size) for layer, own in ledger.samples.items() if layer in sides}
-        return Pool(moments, last, ledger.samples[last].count, (ledger.witnessed, now), recorder.follows_derivatives)
+        return Sampling(
+            moments, last, ledger.samples[last].count, (ledger.witnessed, now), recorder.follows_derivatives
+        )
 
-    def _from_every_rank(self, numbers: Tensor) -> Tensor:
+    def from_every_rank(self, numbers: Tensor) -> Tensor:
         """As (ranks, numbers)."""
         return numbers[None]
 

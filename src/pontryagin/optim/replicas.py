@@ -7,8 +7,7 @@ from torch import Tensor
 from pontryagin.control.layers import AffineLayer
 from pontryagin.control.recorder import Recorder
 from pontryagin.curvature.moments import Moments, Sides, measure
-from pontryagin.optim.ranks import Ranks, all_gather
-from pontryagin.optim.sampling import Pool
+from pontryagin.optim.ranks import Ranks, Sampling, all_gather
 
 
 class Replicas(Ranks):
@@ -29,10 +28,10 @@ class Replicas(Ranks):
     def rows_seen(self, recorder: Recorder, layers: list[AffineLayer]) -> list[int]:
         return self._totals([super().rows_seen(recorder, layers)], layers[0].weight.device)[0] if layers else []
 
-    def _from_every_rank(self, numbers: Tensor) -> Tensor:
+    def from_every_rank(self, numbers: Tensor) -> Tensor:
         return all_gather(numbers, self._group)
 
-    def _pool(self, recorder: Recorder, sides: dict[AffineLayer, Sides]) -> Pool | None:
+    def sampling(self, recorder: Recorder, sides: dict[AffineLayer, Sides]) -> Sampling | None:
         """`sides` covers the layers with a gradient, which DDP makes the same on every rank."""
         if not (layers := list(sides)):
             return None
@@ -57,4 +56,4 @@ class Replicas(Ranks):
                 parts += map(own.inputs.moment.new_zeros, (own.inputs.moment.shape, own.costates.moment.shape, ()))
         before, *pooled = self._summed(parts, device)
         moments = {layer: Moments(*pooled[3 * i : 3 * i + 3]) for i, layer in enumerate(shares)}
-        return Pool(moments, last, totals[position], (before, now), recorder.follows_derivatives)
+        return Sampling(moments, last, totals[position], (before, now), recorder.follows_derivatives)

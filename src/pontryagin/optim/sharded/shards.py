@@ -11,9 +11,8 @@ from pontryagin.control.layers import AffineLayer
 from pontryagin.control.recorder import Recorder
 from pontryagin.curvature.moments import Moments, Sides, measure
 from pontryagin.optim.arrangement import Arrangement
-from pontryagin.optim.ranks import Ranks
+from pontryagin.optim.ranks import Ranks, Sampling
 from pontryagin.optim.rule import Rule
-from pontryagin.optim.sampling import Pool
 from pontryagin.optim.sharded.owners import Owners
 from pontryagin.optim.sharded.post import Post
 from pontryagin.optim.sharded.rows import ShardRecorder
@@ -70,7 +69,7 @@ class Shards(Ranks):
     def lengths(self, vectors: list[list[float]]) -> list[float]:
         return super().lengths(self._post.gather(super().lengths(vectors)).T.tolist())
 
-    def _pool(self, recorder: Recorder, sides: dict[AffineLayer, Sides]) -> Pool | None:
+    def sampling(self, recorder: Recorder, sides: dict[AffineLayer, Sides]) -> Sampling | None:
         if (last := self._head) is None:
             return None
         ledger = self._recorder.ledger
@@ -79,9 +78,9 @@ class Shards(Ranks):
         # An entry for the head on every rank, since the reaches ask whether any layer was measured.
         moments = {last: Moments(*[size.new_empty(0)] * 3)}
         moments |= {own: measure(ledger.samples[own], sides[own], size) for own in sides if own in ledger.samples}
-        return Pool(moments, last, int(rows), (before, now), derivatives=False)
+        return Sampling(moments, last, int(rows), (before, now), derivatives=False)
 
-    def _from_every_rank(self, numbers: Tensor) -> Tensor:
+    def from_every_rank(self, numbers: Tensor) -> Tensor:
         return self._post.gather(numbers)
 
     def saved(self, parameters: list[Tensor]) -> dict[str, Any]:
