@@ -6,9 +6,9 @@ from torch import Tensor
 from pontryagin.curvature.factor import Factor, damping_scales
 
 
-def input_scales(inputs: Tensor, slots: int) -> Tensor:
+def input_scales(inputs: Tensor, slots: int, widths: Tensor | None = None) -> Tensor:
     """The diagonal of S, (slots · blocks, size)."""
-    return damping_scales(inputs.diagonal(dim1=1, dim2=2).reshape(slots, -1)).view(inputs.shape[:2])
+    return damping_scales(inputs.diagonal(dim1=1, dim2=2).reshape(slots, -1), widths).view(inputs.shape[:2])
 
 
 def _times_left(blocks: Tensor, x: Tensor, out: Tensor | None) -> Tensor:
@@ -46,7 +46,7 @@ class Blocks(Factor):
         return _times_right(x, self.moment, None).mul_(x).sum((1, 2), keepdim=True)
 
     def invert(self, damping: Tensor) -> Tensor:
-        shrink = input_scales(self.moment, self.slots).rsqrt()[:, None] if self.scaled else None
+        shrink = input_scales(self.moment, self.slots, self.widths).rsqrt()[:, None] if self.scaled else None
         damped = self.moment.clone() if shrink is None else shrink.mT * self.moment * shrink
         damped.diagonal(dim1=1, dim2=2).add_(damping[:, None])
         if damped.shape[-1] == 1:

@@ -1,10 +1,10 @@
-"""One side of the curvature of several layers of a shape: a moment, and its damped inverse.
+"""One side of the curvature of several layers: a moment, and its damped inverse.
 
 What it multiplies is (slots, outputs, inputs). A sample has the moment's shape, and is linear in the rows' products.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -22,9 +22,13 @@ def update_root_mean_square(root: Tensor, latest: Tensor, steps: int, decay: flo
     return torch.hypot(root.mul_((1 - rate) ** 0.5), latest * rate**0.5, out=root)
 
 
-def damping_scales(diagonal: Tensor) -> Tensor:
+def _mean(diagonal: Tensor, widths: Tensor | None) -> Tensor:
+    return diagonal.mean(1, keepdim=True) if widths is None else diagonal.sum(1, keepdim=True).div_(widths)
+
+
+def damping_scales(diagonal: Tensor, widths: Tensor | None = None) -> Tensor:
     """S, from A's diagonal (slots, width). A large input is damped by its own size, so it drowns no other."""
-    scales = torch.maximum(diagonal, diagonal.mean(1, keepdim=True).clamp_max(1))
+    scales = torch.maximum(diagonal, _mean(diagonal, widths).clamp_max_(1))
     return torch.where(scales > tiny(diagonal) ** 0.5, scales, 1)
 
 
@@ -36,6 +40,7 @@ class Factor(ABC):
     inverse: Tensor
     slots: int
     scaled: bool
+    widths: Tensor | None = field(default=None, kw_only=True)  # As (slots, 1), if zeros pad some slots more than others
 
     @abstractmethod
     def left(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -63,11 +68,11 @@ class Factor(ABC):
 
     @property
     def mean_diagonal(self) -> Tensor:
-        return self.diagonal(self.moment).mean(1, keepdim=True)
+        return _mean(self.diagonal(self.moment), self.widths)
 
     def unit(self, sample: Tensor) -> Tensor:
         """Each slot's part of a sample over its mean diagonal entry."""
-        mean = self.diagonal(sample).mean(1, keepdim=True).clamp_min_(tiny(sample))
+        mean = _mean(self.diagonal(sample), self.widths).clamp_min_(tiny(sample))
         return (sample.reshape(self.slots, -1) / mean).view(sample.shape)
 
     def absorb(self, sample: Tensor, rates: Tensor | float) -> None:

@@ -1,5 +1,6 @@
 """Which kind of factor each side of a weight gets, by counting operations and entries."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from pontryagin.control.layers import AffineLayer
@@ -14,6 +15,8 @@ _ROWS_TO_A_DIRECTION = 8
 _LEAST_RANK, _MOST_RANK = 16, 128
 _SMALLEST_BLOCK_LIMIT, _LARGEST_BLOCK_LIMIT = 128, 640
 _NARROW = 32
+_WIDE_INPUTS = 160
+_OPERATIONS_OF_A_STACK = 3e6  # They take as long as the calls that step one more stack.
 _ALIGNMENT = 16  # A low-rank update of rows that start on cache lines takes a quarter of the time.
 
 
@@ -28,6 +31,10 @@ class Side(NamedTuple):
     @property
     def padded(self) -> int:
         return self.blocks * self.size
+
+    @property
+    def dense(self) -> bool:
+        return self.blocks == 1 and not self.rank
 
     @property
     def snug(self) -> bool:
@@ -52,6 +59,20 @@ class Layout(NamedTuple):
     biased: bool
     tokens: bool = False  # Whether the outputs are a vocabulary
 
+    @property
+    def operations(self) -> int:
+        """To apply both inverses."""
+        return self.groups * self.outputs.width * self.inputs.width * (self.inputs.operations + self.outputs.operations)
+
+    @property
+    def wide(self) -> bool:
+        """Whether A has room for many directions that its rows have not shown."""
+        return self.inputs.width > _WIDE_INPUTS
+
+    @property
+    def paddable(self) -> bool:
+        return self.groups == 1 and not (self.tokens or self.wide) and self.inputs.dense and self.outputs.dense
+
 
 def _side(width: int, other: int, rows: int, alignment: int = 1) -> Side:
     if width > _DIAGONAL_ABOVE:
@@ -70,6 +91,29 @@ def layout_of(layer: AffineLayer, biased: bool, rows: int = USUAL_ROWS) -> Layou
     tokens = layer.table or outputs > _DIAGONAL_ABOVE
     costates = Side(outputs, outputs, 1) if tokens else _side(outputs, inputs, rows)
     return Layout(layer.groups, costates, _side(inputs, outputs, rows, _ALIGNMENT), biased, tokens)
+
+
+def frame_of(layouts: Iterable[Layout]) -> Layout:
+    """The least that holds each. They are paddable, or all the same."""
+    groups, outputs, inputs, biased, tokens = zip(*layouts, strict=True)
+    return Layout(groups[0], max(outputs), max(inputs), biased[0], tokens[0])
+
+
+def share_frames(layouts: list[Layout]) -> list[list[int]]:
+    """The positions of the layouts, in sets that are quicker to step together, though padded, than apart."""
+
+    def cost(positions: list[int]) -> float:
+        return _OPERATIONS_OF_A_STACK + len(positions) * frame_of(layouts[own] for own in positions).operations
+
+    sets: list[list[int]] = []
+    for layout in sorted(dict.fromkeys(layouts), key=lambda own: -own.operations):
+        same = [position for position, own in enumerate(layouts) if own == layout]
+        hosts = (host for host in sets if layout.paddable and layouts[host[0]].paddable)
+        if host := next((host for host in hosts if cost(host + same) < cost(host) + cost(same)), None):
+            host += same
+        else:
+            sets.append(same)
+    return sets
 
 
 def blocked_inputs(layer: AffineLayer) -> Side:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pontryagin.control.layers import AffineLayer, find_affine_layers, working_dtype
-from pontryagin.curvature.layout import USUAL_ROWS, Layout, layout_of
+from pontryagin.curvature.layout import USUAL_ROWS, Layout, layout_of, share_frames
 from pontryagin.models.constraints import constrained_among, constraints_made, set_of
 from pontryagin.optim.checks import biases_and_norms
 from pontryagin.optim.closed_form import ClosedForm
@@ -21,6 +21,11 @@ from pontryagin.optim.workspace import Scratches
 _MAX_STACK_ENTRIES = 2**21  # Larger stacks save no time, and their temporaries cost memory.
 _FEW = 8  # Entries up to which a vector that belongs to no layer is taken for coefficients
 States = dict[Tensor, State]
+
+
+def _in_stacks(weights: list[Tensor]) -> list[list[Tensor]]:
+    most = max(1, _MAX_STACK_ENTRIES // weights[0].numel())
+    return [weights[start : start + most] for start in range(0, len(weights), most)]
 
 
 class Arrangement:
@@ -123,7 +128,7 @@ class Arrangement:
         self._rows |= zip(layers, rows_seen(layers), strict=True)
         alike: dict[tuple[Any, ...], list[Tensor]] = {}
         for weight in self.moving:
-            shared = id(self._groups[weight]), weight.shape, weight.dtype, weight.device
+            shared = id(self._groups[weight]), weight.dtype, weight.device
             alike.setdefault((*shared, *self._prepare(weight, states, joining.get(weight, 1.0))), []).append(weight)
         scratches: Scratches = {}
         self.rules = [rule for weights in alike.values() for rule in self._rules_for(weights, states, scratches)]
@@ -138,7 +143,7 @@ class Arrangement:
         kind, state = self.moving[weight], states.get(weight, {})
         if isinstance(kind, Role):
             state = states[weight] = state if "mean" in state else new_diagonal_state(weight, pace)
-            return kind, state["steps"], state["weight"]
+            return kind, weight.shape, state["steps"], state["weight"]
         if set_of(kind):
             states[weight] = state if "slope" in state else new_confined_state(kind, weight.device)
             return (kind,)
@@ -149,21 +154,22 @@ class Arrangement:
             )
         if layout.biased:
             states[kind.bias] = dict(FOLDED_BIAS)  # type: ignore[index]
-        traits = kind.transposed, kind.convolution, kind.table, bool(kind.modules)
-        return layout, id(self._bias_group(kind)), *traits, *map(states[weight].get, ("pace", "token_steps"))
+        traits = layout.biased, kind.transposed, kind.table, bool(kind.modules)
+        return id(self._bias_group(kind)), *traits, *map(states[weight].get, ("pace", "token_steps"))
 
     def _bias_group(self, layer: AffineLayer) -> Group:
         return self._groups[layer.bias if layer.bias in self._groups else layer.weight]
 
     def _rules_for(self, alike: list[Tensor], states: States, scratches: Scratches) -> Iterator[Rule]:
         kind, group = self.moving[alike[0]], self._groups[alike[0]]
-        most = max(1, _MAX_STACK_ENTRIES // alike[0].numel())
-        for weights in (alike[start : start + most] for start in range(0, len(alike), most)):
-            own = [states[weight] for weight in weights]
-            if isinstance(kind, Role):
-                yield Diagonal(weights, own, group, kind)
-            elif weight_set := set_of(kind):
-                yield Confined(kind, weight_set, own[0], group)
-            else:
-                layers = [self._layers[weight] for weight in weights]
-                yield ClosedForm(layers, self.layout(kind, states), own, group, self._bias_group(kind), scratches)
+        if isinstance(kind, Role):
+            for weights in _in_stacks(alike):
+                yield Diagonal(weights, [states[weight] for weight in weights], group, kind)
+        elif weight_set := set_of(kind):
+            yield Confined(kind, weight_set, states[kind.weight], group)
+        else:
+            layouts = {weight: self.layout(self._layers[weight], states) for weight in alike}
+            for positions in share_frames([*layouts.values()]):
+                for weights in _in_stacks([alike[position] for position in positions]):
+                    layers, own = {self._layers[w]: layouts[w] for w in weights}, [states[w] for w in weights]
+                    yield ClosedForm([*layers], [*layers.values()], own, group, self._bias_group(kind), scratches)

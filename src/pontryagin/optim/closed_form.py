@@ -1,5 +1,6 @@
-"""FastEMSA's rule for free matrices. Layers of one shape are stepped together."""
+"""FastEMSA's rule for free matrices. Several layers are stepped together."""
 
+from collections.abc import Sequence
 from itertools import compress
 
 import torch
@@ -7,12 +8,12 @@ from torch import Tensor
 
 from pontryagin.control.layers import AffineLayer, working_dtype
 from pontryagin.curvature.factor import tiny
-from pontryagin.curvature.layout import Layout
+from pontryagin.curvature.layout import Layout, frame_of
 from pontryagin.curvature.moments import Moments, Sides
 from pontryagin.curvature.tokens import Tokens
 from pontryagin.maximisers.closed_form import maximise
 from pontryagin.optim.closed_form_state import factors_in
-from pontryagin.optim.rule import Group, Rule, State
+from pontryagin.optim.rule import Group, Rule, State, padded_to
 from pontryagin.optim.step_control import MIN_DAMPING, Stride
 from pontryagin.optim.workspace import Scratches, Workspace
 
@@ -24,27 +25,34 @@ _FEEDING_RATE = 0.08
 _MIX = 0.03  # The rate at which gradients feed moments that have rows
 _INPUT_RANGE = 10.0  # How far from 1 the mean squared input may be put, where only gradients tell
 _FACTORISATION_ATTEMPTS = 7
-_WIDE_INPUTS, _USUAL_SWELLING = 160, 1.3
+_USUAL_SWELLING = 1.3
 _SLOT_FIGURES = ("output_size", "reach", "gain", "scale")
 
 
+def _gains_by_spectral_norm(layer: AffineLayer, layout: Layout) -> bool:
+    widths = layout.inputs.width, layout.outputs.width
+    return sum(widths) <= _SMALL * (2 if layer.convolution else 1) and min(widths) > _NARROW
+
+
 class ClosedForm(Rule):
-    """Moments come from rows where the recorder has seen the layers run, and otherwise from their gradients."""
+    """Moments come from rows where the recorder has seen the layers run, and otherwise from their gradients.
+
+    Each layer has a slot for each of its groups. `layout` is the frame that zeros pad them all to.
+    """
 
     def __init__(
         self,
         layers: list[AffineLayer],
-        layout: Layout,
+        layouts: list[Layout],
         states: list[State],
         group: Group,
         bias_group: Group,
         scratches: Scratches,
     ) -> None:
         super().__init__([layer.weight for layer in layers], states, group)
-        self.layers, self.layout, self.bias_group = layers, layout, bias_group
-        self.slots, dtype = len(layers) * layout.groups, working_dtype(layers[0].weight).to_real()
-        widths = layout.inputs.width, layout.outputs.width
-        self._cheap = sum(widths) <= _SMALL * (2 if layers[0].convolution else 1) and min(widths) > _NARROW
+        self.layers, self._layouts, self.bias_group = layers, layouts, bias_group
+        self.layout = frame_of(layouts)
+        self.slots, dtype = len(layers) * self.layout.groups, working_dtype(layers[0].weight).to_real()
         names = [name for name, value in states[0].items() if torch.is_tensor(value)]
         # Laid out as the weights are, since a copy that transposes is ten times slower.
         by_columns = {"momentum": layers[0].transposed}
@@ -52,12 +60,17 @@ class ClosedForm(Rule):
         self._momentum, self.pace = stacked["momentum"], states[0]["pace"]
         self.first_size, self.reach, self.gain, self.scale = (stacked[name] for name in _SLOT_FIGURES)
         self._sampled_size = stacked["slope_size"]
-        self.inputs, self.costates = factors_in(states[0] | stacked)
-        self._workspace = Workspace(layers, layout, self._momentum, scratches)
+        widths = [[getattr(own, side).width for own in layouts] for side in ("inputs", "outputs")]
+        self._input_widths, self.output_widths = (self._per_slot(own)[..., None] for own in widths)
+        uneven = tuple(self._per_slot(own) if len(set(own)) > 1 else None for own in widths)
+        self.inputs, self.costates = factors_in(states[0] | stacked, uneven)
+        gainful = [*map(_gains_by_spectral_norm, layers, layouts)]
+        self._gainful = self._per_slot(gainful)[..., None] if any(gainful) else None
+        self._workspace = Workspace(layers, layouts, self._momentum, scratches)
 
     def sides(self) -> dict[AffineLayer, Sides]:
         pairs = zip(self.layers, self.states, strict=True)
-        return {layer: Sides(*factors_in(state), self.layout.biased) for layer, state in pairs}
+        return {layer: Sides(*factors_in(state), state["biased"]) for layer, state in pairs}
 
     def gather(self) -> Tensor:
         self._sizes = torch.abs(self._workspace.fresh_gradient(), out=self._workspace.buffers[1]).sum((1, 2))
@@ -80,16 +93,16 @@ class ClosedForm(Rule):
         return slice(start, start + self.layout.groups)
 
     def input_sizes(self) -> Tensor:
-        return (self.inputs.mean_diagonal * self.layout.inputs.padded).sqrt_()[..., None]
+        return self.inputs.diagonal(self.inputs.moment).sum(1, keepdim=True).sqrt_()[..., None]
 
     def output_sizes(self) -> Tensor:
         """In root mean square, as A gives them."""
         squares = self.inputs.squares(self._workspace.weights())
-        return squares.div_(self.layout.outputs.width).sqrt_().nan_to_num_(0, 0, 0)
+        return squares.div_(self.output_widths).sqrt_().nan_to_num_(0, 0, 0)
 
-    def size_of_unit_move(self, stride: Stride) -> float:
+    def size_of_unit_move(self, stride: Stride) -> Tensor:
         """√tr(D (A + εS) Dᵀ) for a D that moves the output by 1."""
-        return ((1 + _INPUT_SHARE_OF_DAMPING * stride.damping) * self.layout.outputs.width) ** 0.5
+        return ((1 + _INPUT_SHARE_OF_DAMPING * stride.damping) * self.output_widths).sqrt_()
 
     def _rates(self, counter: str, rates: list[float]) -> Tensor | float:
         """Counts a sample for each layer with a rate, and gives each slot's. The first samples are averaged evenly."""
@@ -100,10 +113,12 @@ class ClosedForm(Rule):
         return self._for_slots(rates)
 
     def _for_slots(self, values: list[float]) -> Tensor | float:
-        if len(set(values)) == 1:
-            return values[0]
-        rows = torch.tensor([[value] for value in values for _ in range(self.layout.groups)], device="cpu")
-        return rows.to(self._momentum, non_blocking=True)
+        return values[0] if len(set(values)) == 1 else self._per_slot(values)
+
+    def _per_slot(self, values: Sequence[float]) -> Tensor:
+        """Each layer's value, as (slots, 1)."""
+        rows = [[value] for value in values for _ in range(self.layout.groups)]
+        return torch.tensor(rows, dtype=self._momentum.dtype, device="cpu").to(self._momentum.device, non_blocking=True)
 
     def _feed(self, stride: Stride, mix: float) -> None:
         """Each side's moment from the gradient, with the other side whitened (Lin and others 2025).
@@ -125,7 +140,7 @@ class ClosedForm(Rule):
         size = self.inputs.mean_diagonal
         if any(unseen) and self.layout.biased:
             # A bias's input is 1, which gives the others a scale. Within limits, since a bias may have no effect.
-            own = self.inputs.diagonal(self.inputs.moment)[:, self.layout.inputs.width - 1, None]
+            own = self.inputs.diagonal(self.inputs.moment).gather(1, self._input_widths[:, 0].long() - 1)
             change = ((size / own).clamp_(1 / _INPUT_RANGE, _INPUT_RANGE) / size).pow_(alone)
             self.inputs.moment.view(self.slots, -1).mul_(change)
             size = size * change
@@ -136,7 +151,10 @@ class ClosedForm(Rule):
             rates = self._rates("samplings", [stride.averaging * seen for seen in fresh])
             kept = [(state["input_moment"], state["costate_moment"]) for state in self.states]
             samples = [measured.get(layer, own)[:2] for layer, own in zip(self.layers, kept, strict=True)]
-            inputs, costates = map(torch.cat, zip(*samples, strict=True))
+            inputs, costates = (
+                torch.cat([padded_to((len(sample), *factor.moment.shape[1:]), sample) for sample in own])
+                for factor, own in zip((self.inputs, self.costates), zip(*samples, strict=True), strict=True)
+            )
             self.inputs.absorb(inputs, rates)
             self.costates.absorb(self.costates.unit(costates), rates)
         # A wide layer is spared the mix, which costs more than a step.
@@ -146,11 +164,14 @@ class ClosedForm(Rule):
 
     def dampings(self, stride: Stride) -> list[Tensor]:
         """For each block of A, and of G."""
-        memorising = stride.control.memorising_by(self.layout.inputs.width)
+        memorising = self._for_slots([stride.control.memorising_by(own.inputs.width) for own in self._layouts])
         on_inputs = _INPUT_SHARE_OF_DAMPING * stride.damping + _MEMORISING_ON_INPUTS * memorising
         on_costates = stride.damping + _MEMORISING_ON_COSTATES * memorising
         return [
-            factor.moment.new_full(factor.moment.shape[:1], max(MIN_DAMPING, amount))
+            factor.moment.new_ones(self.slots, len(factor.moment) // self.slots)
+            .mul_(amount)
+            .clamp_min_(MIN_DAMPING)
+            .flatten()
             for factor, amount in ((self.inputs, on_inputs), (self.costates, on_costates))
         ]
 
@@ -160,6 +181,13 @@ class ClosedForm(Rule):
             self._sampled_size.copy_(slope_size.nan_to_num(0, 0, 0))
         share = (_USUAL_SWELLING * self._sampled_size / slope_size).clamp_max_(1)
         return torch.where(share > 0, share, 1)
+
+    def _spectral(self, stride: Stride) -> Tensor | None:
+        if (
+            self.group["norm"] == "auto"
+        ):  # Early on, the spectral norm stirs directions that the data does not pin down.
+            return self._gainful if stride.control.precise else None
+        return torch.ones_like(self.reach) if self.group["norm"] == "spectral" else None
 
     def move(self, stride: Stride, share: float) -> None:
         """Move each layer's output by the radius times its reach, in root mean square."""
@@ -181,14 +209,11 @@ class ClosedForm(Rule):
         radius, bias_radius = (float(own["lr"]) * stride.radius * share for own in (group, self.bias_group))
         if not (radius or bias_radius):
             return
-        # Early on, the spectral norm stirs directions that the data does not pin down.
-        gainful = self._cheap and stride.control.precise
-        spectral = gainful if group["norm"] == "auto" else group["norm"] == "spectral"
         # Near a size of 1, no product leaves float32's range.
         slope = gradient.add_(self._momentum, alpha=momentum).div_(self._sizes.view(-1, 1, 1))
-        direction, square = maximise(slope, self.costates, self.inputs, spectral, spare)
+        direction, square = maximise(slope, self.costates, self.inputs, self._spectral(stride), spare)
         lengths = square.rsqrt_()
-        if self.layout.inputs.width > _WIDE_INPUTS:
+        if self.layout.wide:
             reach = reach * self._caution(self._sizes.view(-1, 1, 1) / lengths, stride)
         # An entry with no gradient rests, as a pruned one must. So does a layer that rounding has left no size.
         direction.mul_(moving.mul_(lengths.mul_(reach))).nan_to_num_(0, 0, 0)

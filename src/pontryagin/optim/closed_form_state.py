@@ -53,13 +53,13 @@ def fitted_layout(state: State, outputs: int, inputs: int) -> Layout | None:
     return Layout(groups, *sides, state["biased"], "token_steps" in state) if all(own.snug for own in sides) else None
 
 
-def factors_in(state: State) -> tuple[Factor, Factor]:
+def factors_in(state: State, widths: tuple[Tensor | None, ...] = (None, None)) -> tuple[Factor, Factor]:
     """Those of the inputs and of the costates, which share the state's tensors. The state may be a whole stack's."""
 
-    def factor(name: str) -> Factor:
+    def factor(name: str, widths: Tensor | None) -> Factor:
         parts = state[f"{name}_moment"], state[f"{name}_factor"], len(state["momentum"]), name == "input"
         if f"{name}_basis" in state:
             return LowRank(*parts, state[f"{name}_basis"])
-        return Tokens(*parts) if name == "costate" and "token_steps" in state else Blocks(*parts)
+        return Tokens(*parts) if name == "costate" and "token_steps" in state else Blocks(*parts, widths=widths)
 
-    return factor("input"), factor("costate")
+    return factor("input", widths[0]), factor("costate", widths[1])

@@ -61,8 +61,7 @@ def _describe(weight: Tensor, kind: AffineLayer | Role, arrangement: Arrangement
     state = new_closed_form_state(layout, working_dtype(weight).to_real(), _NOWHERE)
     outputs = f"{layout.outputs.width} tokens" if layout.tokens else f"outputs {layout.outputs}"
     source += ", fine-tuned" if states.get(weight, {}).get("pace", 1) < 1 else ""
-    operations = kind.shape.numel() * (layout.inputs.operations + layout.outputs.operations)
-    return "closed form", f"inputs {layout.inputs}, {outputs}, from {source}", _bytes(state, weight), operations
+    return "closed form", f"inputs {layout.inputs}, {outputs}, from {source}", _bytes(state, weight), layout.operations
 
 
 def plan_of(arrangement: Arrangement, groups: list[Group], states: States) -> Plan:

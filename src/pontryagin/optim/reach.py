@@ -42,7 +42,7 @@ def _hold_back(
     costates = {stack: own[1].view(-1, 1, 1) / stack.input_sizes() for stack, own in norms.items()}
     owner, width = next((stack for stack in norms if last in stack.layers), None), 0
     if owner and last:
-        slots, width = owner.slots_of(last), owner.layout.outputs.width
+        slots, width = owner.slots_of(last), last.outputs
         reach = _last_reach(owner, slots, sizes[owner], stride) * owner.pace
         last_costate = costates[owner][slots].mean()
     reach, last_costate, widths = ranks.sum_each([reach, last_costate, width] if width else [0, 0, 0])
@@ -54,8 +54,8 @@ def _hold_back(
         gain = (costate / last_costate.to(costate.device)).nan_to_num_(0, 0, 0)
         for layer in filter(measured.__contains__, stack.layers):
             gain[stack.slots_of(layer)] = measured[layer].gain
-        excess = max(1, stack.layout.outputs.width / (_WIDE * width))
-        gain *= _TABLE_SHARE_OF_GAIN if stack.layers[0].table else excess**0.5
+        excess = (stack.output_widths / (_WIDE * width)).clamp_min_(1)
+        gain *= _TABLE_SHARE_OF_GAIN if stack.layers[0].table else excess.sqrt_()
         stack.gain.mul_(decay).clamp_(min=gain)
         allowed = reach.to(gain.device) / stack.gain
         # With no rows, the last layer is a guess, and a wrong guess must not freeze the others.

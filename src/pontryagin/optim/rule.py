@@ -1,10 +1,12 @@
 """What FastEMSA asks of each update rule, and the storage that lets one rule step many weights at once."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from operator import is_
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pontryagin.control.layers import AffineLayer
@@ -22,6 +24,12 @@ def dense_gradient(parameter: Tensor) -> Tensor:
     return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense().resolve_conj()
 
 
+def padded_to(shape: Sequence[int], x: Tensor) -> Tensor:
+    """With zeros after the entries of each axis."""
+    missing = [wanted - size for wanted, size in zip(shape, x.shape, strict=True)]
+    return F.pad(x, [amount for own in reversed(missing) for amount in (0, own)]) if any(missing) else x
+
+
 class Rule(ABC):
     """Owns some weights of one group, and their states."""
 
@@ -30,11 +38,13 @@ class Rule(ABC):
         self._shared: list[tuple[str, Tensor]] = []
 
     def _stack(self, name: str, dtype: torch.dtype, by_columns: bool = False) -> Tensor:
-        """One tensor for all the states' entries of this name, which become views of it."""
-        stacked = torch.stack([state[name].to(self.weights[0].device, dtype) for state in self.states]).contiguous()
+        """One tensor for all the states' entries of this name, which become views of it. Zeros pad the smaller."""
+        entries = [state[name].to(self.weights[0].device, dtype) for state in self.states]
+        shape = [max(sizes) for sizes in zip(*(entry.shape for entry in entries), strict=True)]
+        stacked = torch.stack([padded_to(shape, entry) for entry in entries]).contiguous()
         stacked = stacked.mT.contiguous().mT if by_columns else stacked
         for state, part in zip(self.states, stacked.unbind(), strict=True):
-            state[name] = part
+            state[name] = part[tuple(map(slice, state[name].shape))]
         self._shared.append((name, self.states[0][name]))
         return stacked
 

@@ -1,4 +1,4 @@
-"""Layers of one shape laid out as one batch of matrices, each bias as a last column."""
+"""Layers laid out as one batch of matrices, each bias as a last column."""
 
 from functools import cached_property
 from typing import Any
@@ -28,14 +28,23 @@ class Scratch:
 Scratches = dict[tuple[torch.dtype, torch.device], Scratch]
 
 
+def _shaped_as_weight(layer: AffineLayer, matrices: Tensor) -> Tensor:
+    """A view of (outputs, inputs), which has a first axis for the groups if there are several."""
+    if layer.transposed:
+        return matrices.mT.unflatten(-1, layer.shape[1:])
+    matrices = matrices.unflatten(-1, layer.shape[layer.output_axes :])
+    return matrices.unflatten(0, layer.shape[: layer.output_axes]) if layer.output_axes > 1 else matrices
+
+
 class Workspace:
     """Each buffer has the shape and strides of `like`: (slots, outputs, inputs), padded with zeros."""
 
-    def __init__(self, layers: list[AffineLayer], layout: Layout, like: Tensor, shared: Scratches) -> None:
-        self._layers, self._layout, self._like = layers, layout, like
+    def __init__(self, layers: list[AffineLayer], layouts: list[Layout], like: Tensor, shared: Scratches) -> None:
+        self._layers, self._layouts, self._like = layers, layouts, like
         self._weights = [layer.weight for layer in layers]
-        self._biases = [layer.bias for layer in layers if layer.bias is not None] if layout.biased else []
-        self._plain = layout.groups == 1 and not layers[0].weight.is_complex()
+        self._biases = [layer.bias for layer, layout in zip(layers, layouts, strict=True) if layout.biased]
+        self._parameters: list[Any] = [*self._weights, *self._biases]
+        self._plain = layers[0].groups == 1 and not layers[0].weight.is_complex()
         self._scratch = Scratch(like)
         if like.numel() > _PRIVATE_ENTRIES:
             self._scratch = shared.setdefault((like.dtype, like.device), self._scratch)
@@ -48,26 +57,28 @@ class Workspace:
 
     @cached_property
     def _margins(self) -> list[Tensor]:
-        margins = self.buffers[0][:, self._layout.outputs.width :], self.buffers[0][..., self._layout.inputs.width :]
-        return [margin for margin in margins if margin.numel()]
+        outputs, inputs = (
+            min(own.outputs.width for own in self._layouts),
+            min(own.inputs.width for own in self._layouts),
+        )
+        return [margin for margin in (self.buffers[0][:, outputs:], self.buffers[0][..., inputs:]) if margin.numel()]
 
     @cached_property
-    def _views(self) -> tuple[Tensor, ...]:
+    def _views(self) -> list[Tensor]:
         """Of the first buffer: one for each weight, and then one for each bias."""
-        first, layout = self._layers[0], self._layout
-        used = self.buffers[0].unflatten(0, (-1, layout.groups))[:, :, : layout.outputs.width].squeeze(1)
-        weights = used[..., : first.inputs]
-        if first.transposed:
-            weights = weights.mT.unflatten(-1, first.shape[1:])
-        else:
-            weights = weights.unflatten(-1, first.shape[first.output_axes :])
-            weights = weights.unflatten(1, first.shape[: first.output_axes]) if first.output_axes > 1 else weights
-        return weights.unbind() + (used[..., first.inputs].unbind() if layout.biased else ())
+        weights, biases = [], []
+        slots = self.buffers[0].chunk(len(self._layers))
+        for layer, layout, own in zip(self._layers, self._layouts, slots, strict=True):
+            used = own[:, : layer.outputs].squeeze(0)
+            weights.append(_shaped_as_weight(layer, used[..., : layer.inputs]))
+            if layout.biased:
+                biases.append(used[..., layer.inputs])
+        return weights + biases
 
     def _as_viewed(self, tensors: list[Any]) -> list[Any]:
         if self._plain:
             return tensors
-        groups = self._layout.groups
+        groups = self._layers[0].groups
         return [tensor.unflatten(0, (groups, -1)) if groups > 1 else as_real(tensor) for tensor in tensors]
 
     def _fill(self, tensors: list[Any]) -> Tensor:
@@ -79,7 +90,7 @@ class Workspace:
     def gradient(self, keep: bool) -> Tensor:
         """`.grad` in the first buffer. With `keep`, the caller leaves it as it is, and the next call may reuse it."""
         if self._scratch.holder is not self:
-            self._fill([dense_gradient(parameter) for parameter in (*self._weights, *self._biases)])
+            self._fill([*map(dense_gradient, self._parameters)])
         self._scratch.holder = self if keep else None
         return self.buffers[0]
 
@@ -89,7 +100,7 @@ class Workspace:
 
     def weights(self) -> Tensor:
         self._scratch.holder = None
-        return self._fill([*self._weights, *self._biases])
+        return self._fill(self._parameters)
 
     def add_to_weights(self, factor: float, bias_factor: float) -> None:
         count = len(self._weights)
