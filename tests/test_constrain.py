@@ -97,11 +97,12 @@ def test_a_convolutional_network_learns_and_its_saved_score_is_the_reported_one(
 def test_the_history_counts_flips_and_zeros():
     model, data = pt.constrain(mlp(width=32), {"2": pt.Ternary(0.8)}), regression()
     optimizer = pt.FastEMSA(model)
-    train(model, optimizer, *data, 17)
+    train(model, optimizer, *data, 16)
     before = model[2].weight.sign()
-    run = pt.fit(model, data, optimizer=optimizer, steps=4, schedule="constant", progress=False)
-    assert 4 * run.history["flip_rate"][-1] == (model[2].weight.sign() != before).float().mean() > 0
-    assert run.history["sparsity"][-1] == (model[2].weight == 0).float().mean()
+    run = pt.fit(model, data, optimizer=optimizer, steps=1, schedule="constant", progress=False)
+    # A quarter of the columns have moved, and stand for all the eight steps of a round.
+    assert 2 * run.history["flip_rate"][-1] == (model[2].weight.sign() != before).float().mean() > 0
+    assert run.history["sparsity"][-1] == (before == 0).float().mean()
     assert {"Flip rate", "Sparsity"} <= {axes.get_title() for axes in run.plot().axes}
 
 

@@ -9,7 +9,7 @@ import torch
 from problems import FourBit
 
 import pontryagin as pt
-from pontryagin.maximisers.within_set import choose, improve, project
+from pontryagin.maximisers.within_set import TURNS, Quota, choose, in_blocks, joined, project, spend, take_turn, turn_of
 
 pytestmark = pytest.mark.usefixtures("float64")
 SETS = [pt.Binary(), pt.Ternary(), pt.Ternary(0.7), pt.Sparse(0.6), pt.Box(0, math.inf), pt.Box(0.2, 0.9), FourBit()]
@@ -19,6 +19,20 @@ def moment(size):
     """Of inputs that are strongly correlated and differ in size."""
     rows = (torch.randn(200, size) + 2 * torch.randn(200, 1) + 1) * (0.5 + torch.rand(size))
     return rows.T @ rows / 200
+
+
+def improve(weight_set, codes, slope, metric):
+    """A round of turns. Gives the codes, and the slope that is left."""
+    (groups, _, inputs), size, codes = codes.shape, metric.shape[-1], codes.clone()
+    slope = in_blocks(slope, len(metric) // groups, size).clone()
+    for number in range(min(TURNS, size)):
+        turn = turn_of(metric, number, groups, inputs)
+        old = codes[..., turn.columns]
+        quota = Quota(0, int(old.count_nonzero()), torch.zeros(())) if weight_set.sparsity else None
+        new, _ = take_turn(weight_set, old, joined(slope, groups, inputs)[..., turn.columns], turn, 1.3, quota)
+        spend(slope, new - old, turn)
+        old.copy_(new)
+    return codes, joined(slope, groups, inputs)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -62,6 +76,16 @@ def test_a_pass_gains_and_accounts_for_its_move(weight_set, groups, inputs, bloc
     assert (new == 0).sum() >= weight_set.sparsity * new.numel()
     assert (move * slope).sum() - (move @ full * move).sum() / 2 > 0
     torch.testing.assert_close(left, slope - move @ full)
+
+
+@pytest.mark.parametrize(
+    ("least", "room", "price", "kept", "margin"),
+    [(0, 2, 0, [0, -4, 0, 3], 4), (0, 4, 8, [0, -4, 2, 3], 2), (2, 4, 1e9, [0, -4, 0, 3], 4), (0, 0, 0, [0] * 4, 16)],
+)
+def test_a_turn_keeps_the_entries_that_gain_most(least, room, price, kept, margin):
+    slope, quota = torch.tensor([1.0, -4, 2, 3]).view(1, 4, 1), Quota(least, room, torch.tensor(float(price)))
+    new, found = take_turn(pt.Sparse(0.5), 0 * slope, slope, turn_of(torch.ones(1, 1, 1), 0, 1, 1), 1, quota)
+    assert new.flatten().tolist() == kept and found == margin
 
 
 def test_passes_converge_to_the_constrained_optimum_not_the_clipped_one():

@@ -91,8 +91,26 @@ def turn_of(metric: Tensor, number: int, groups: int, inputs: int) -> Turn:
 
 
 class Quota(NamedTuple):
-    room: int  # For entries that are not zero
-    price: Tensor  # The least gain for which one is worth its room
+    """For a turn's entries that are not zero."""
+
+    least: int
+    room: int
+    price: Tensor  # What the entries at the margin gain, over all the turns
+
+
+def spend(slope: Tensor, move: Tensor, turn: Turn) -> None:
+    """Leave M − D A in a slope that is in blocks, for the move D in the turn's columns."""
+    slope.baddbmm_(in_blocks(move, len(slope) // len(move), turn.rows.shape[1]), turn.rows, alpha=-1)
+
+
+def _within_quota(codes: Tensor, gains: Tensor, quota: Quota) -> tuple[Tensor, Tensor]:
+    gains, margin, room = gains.flatten(), _BARGAIN * quota.price, quota.room
+    if len(claims := (worth := gains > margin).nonzero()[:, 0]) < quota.least:
+        claims, room = worth.fill_(True).nonzero()[:, 0], quota.least
+    if len(claims) > room:
+        lost, places = gains[claims].topk(len(claims) - room, largest=False, sorted=False)
+        margin, worth[claims[places]] = lost.max(), False
+    return codes.mul_(worth.view(codes.shape)), margin
 
 
 def take_turn(
@@ -111,11 +129,4 @@ def take_turn(
         together, alone = pulled.mul_(move).sum(2, keepdim=True), move.square_() @ turn.diagonal.mT
         stiffness = stiffness * together.div_(alone).nan_to_num_(1).clamp_min_(1)
     new = weight_set.nearest(wanted := codes.addcdiv(slope, stiffness))
-    if quota is None:
-        return new, None
-    gains, margin = _gains(wanted, new, stiffness), _BARGAIN * quota.price
-    worth = torch.gt(gains, margin).flatten()
-    if (excess := len(claims := worth.nonzero()[:, 0]) - quota.room) > 0:
-        lost, places = gains.flatten()[claims].topk(excess, largest=False, sorted=False)
-        margin, worth[claims[places]] = lost.max(), False
-    return new.mul_(worth.view(new.shape)), margin
+    return _within_quota(new, _gains(wanted, new, stiffness), quota) if quota else (new, None)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pontryagin.control.layers import AffineLayer, find_affine_layers, working_dtype
-from pontryagin.curvature.layout import USUAL_ROWS, Layout, layout_of
+from pontryagin.curvature.layout import USUAL_ROWS, Layout, layout_of, share_frames
 from pontryagin.models.attention import input_projections
 from pontryagin.models.constraints import constrained_among, constraints_made, set_of
 from pontryagin.optim.checks import biases_and_norms
@@ -15,7 +15,7 @@ from pontryagin.optim.closed_form_state import fitted_layout, new_closed_form_st
 from pontryagin.optim.confined import Confined, confined_layout, new_confined_state
 from pontryagin.optim.diagonal import Diagonal, Role, new_diagonal_state
 from pontryagin.optim.matrices import other_matrices
-from pontryagin.optim.pretrained import Judge, paces, trained_among
+from pontryagin.optim.pretrained import Judge, paces
 from pontryagin.optim.rule import FOLDED_BIAS, Group, Rule, State
 from pontryagin.optim.workspace import Scratches
 
@@ -24,11 +24,16 @@ _FEW = 8  # Entries up to which a vector that belongs to no layer is taken for c
 States = dict[Tensor, State]
 
 
+def _in_stacks(weights: list[Tensor]) -> list[list[Tensor]]:
+    most = max(1, _MAX_STACK_ENTRIES // weights[0].numel())
+    return [weights[start : start + most] for start in range(0, len(weights), most)]
+
+
 class Arrangement:
     """`rules` cover the parameters that have a gradient now. One that has state keeps that state's rule and blocks."""
 
-    def __init__(self, model: nn.Module, parameters: list[Tensor], judge: Judge = trained_among) -> None:
-        self.model, self._judge = model, judge
+    def __init__(self, model: nn.Module, parameters: list[Tensor]) -> None:
+        self.model = model
         self.watched = find_affine_layers(model, every=True)
         self._watch_constrained(parameters)
         # The recorder finds these in the graph, if `F.linear` applies them.
@@ -42,6 +47,8 @@ class Arrangement:
         self._groups: dict[Tensor, Group] = {}
         self._rows: dict[AffineLayer, int] = {}
         self._made_for: list[Any] | None = None
+        self._constrained: list[AffineLayer] = []
+        self._biases: list[Tensor] = []
 
     @property
     def closed_forms(self) -> list[ClosedForm]:
@@ -99,28 +106,38 @@ class Arrangement:
 
         return {weight: layers.get(weight) or role(weight) for weight in weights if weight not in carried}
 
-    def update(
-        self, groups: list[Group], states: States, rows_seen: Callable[[list[AffineLayer]], list[int]]
-    ) -> list[AffineLayer]:
-        """Rearrange if anything has changed. Gives the layers that are newly watched."""
-        now: list[Any] = [constraints_made(), *map(set_of, self.watched)]
+    def _conditions(self, groups: list[Group]) -> list[Any]:
+        """All that the rules were chosen by. It is read on every step, and each of a tensor's attributes costs time."""
+        now: list[Any] = [constraints_made(), *map(set_of, self._constrained), [b.requires_grad for b in self._biases]]
         for group in groups:
-            now += id(group), *((id(p), p.grad is None, p.requires_grad, p.dtype, p.device) for p in group["params"])
-        if now == self._made_for and all(rule.owns(states) for rule in self.rules):
-            return []
-        self._made_for, found = now, self._watch_constrained([p for group in groups for p in group["params"]])
+            own = group["params"]
+            now += id(group), [*map(id, own)], [p.grad is None or (p.dtype, p.device) for p in own]
+        return now
+
+    def is_current(self, groups: list[Group], states: States) -> bool:
+        return self._conditions(groups) == self._made_for and all(rule.owns(states) for rule in self.rules)
+
+    def update(
+        self, groups: list[Group], states: States, rows_seen: Callable[[list[AffineLayer]], list[int]], judge: Judge
+    ) -> list[AffineLayer]:
+        """Choose the rules anew. Gives the layers that are newly watched."""
+        found = self._watch_constrained([p for group in groups for p in group["params"]])
         for rule in self.rules:
             rule.release()
         self.moving = self.assign([p for p in self.survey(groups, states) if p.grad is not None], states)
-        joining = paces([weight for weight in self.moving if not states.get(weight)], list(self._groups), self._judge)
+        joining = paces([weight for weight in self.moving if not states.get(weight)], list(self._groups), judge)
         layers = [layer for layer in self.watched if layer.weight in joining]
         self._rows |= zip(layers, rows_seen(layers), strict=True)
         alike: dict[tuple[Any, ...], list[Tensor]] = {}
         for weight in self.moving:
-            shared = id(self._groups[weight]), weight.shape, weight.dtype, weight.device
+            shared = id(self._groups[weight]), weight.dtype, weight.device
             alike.setdefault((*shared, *self._prepare(weight, states, joining.get(weight, 1.0))), []).append(weight)
         scratches: Scratches = {}
         self.rules = [rule for weights in alike.values() for rule in self._rules_for(weights, states, scratches)]
+        self._constrained = list(filter(set_of, self.watched))
+        kinds = self.moving.values()
+        self._biases = [kind.bias for kind in kinds if isinstance(kind, AffineLayer) and kind.bias is not None]
+        self._made_for = self._conditions(groups)
         return found
 
     def _prepare(self, weight: Tensor, states: States, pace: float) -> tuple[Any, ...]:
@@ -128,7 +145,7 @@ class Arrangement:
         kind, state = self.moving[weight], states.get(weight, {})
         if isinstance(kind, Role):
             state = states[weight] = state if "mean" in state else new_diagonal_state(weight, pace)
-            return kind, state["steps"], state["weight"]
+            return kind, weight.shape, state["steps"], state["weight"]
         if set_of(kind):
             states[weight] = state if "slope" in state else new_confined_state(kind, weight.device, pace)
             return (kind,)
@@ -139,21 +156,22 @@ class Arrangement:
             )
         if layout.biased:
             states[kind.bias] = dict(FOLDED_BIAS)  # type: ignore[index]
-        traits = kind.transposed, kind.convolution, kind.table, bool(kind.modules)
-        return layout, id(self._bias_group(kind)), *traits, *map(states[weight].get, ("pace", "token_steps"))
+        traits = layout.biased, kind.transposed, kind.table, bool(kind.modules)
+        return id(self._bias_group(kind)), *traits, *map(states[weight].get, ("pace", "token_steps"))
 
     def _bias_group(self, layer: AffineLayer) -> Group:
         return self._groups[layer.bias if layer.bias in self._groups else layer.weight]
 
     def _rules_for(self, alike: list[Tensor], states: States, scratches: Scratches) -> Iterator[Rule]:
         kind, group = self.moving[alike[0]], self._groups[alike[0]]
-        most = max(1, _MAX_STACK_ENTRIES // alike[0].numel())
-        for weights in (alike[start : start + most] for start in range(0, len(alike), most)):
-            own = [states[weight] for weight in weights]
-            if isinstance(kind, Role):
-                yield Diagonal(weights, own, group, kind)
-            elif weight_set := set_of(kind):
-                yield Confined(kind, weight_set, own[0], group)
-            else:
-                layers = [self._layers[weight] for weight in weights]
-                yield ClosedForm(layers, self.layout(kind, states), own, group, self._bias_group(kind), scratches)
+        if isinstance(kind, Role):
+            for weights in _in_stacks(alike):
+                yield Diagonal(weights, [states[weight] for weight in weights], group, kind)
+        elif weight_set := set_of(kind):
+            yield Confined(kind, weight_set, states[kind.weight], group)
+        else:
+            layouts = {weight: self.layout(self._layers[weight], states) for weight in alike}
+            for positions in share_frames([*layouts.values()]):
+                for weights in _in_stacks([alike[position] for position in positions]):
+                    layers, own = {self._layers[w]: layouts[w] for w in weights}, [states[w] for w in weights]
+                    yield ClosedForm([*layers], [*layers.values()], own, group, self._bias_group(kind), scratches)

@@ -14,20 +14,23 @@ from pontryagin.curvature.factor import update_root_mean_square
 from pontryagin.curvature.layout import Layout, Side, blocked_inputs
 from pontryagin.curvature.moments import Moments, Sides
 from pontryagin.maximisers.sets import WeightSet
-from pontryagin.maximisers.within_set import TURNS, Quota, Turn, in_blocks, take_turn, turn_of
+from pontryagin.maximisers.within_set import TURNS, Quota, Turn, spend, take_turn, turn_of
 from pontryagin.models.constraints import codes_of, scale_of, write_codes
 from pontryagin.optim.rule import Group, Rule, State, dense_gradient
 from pontryagin.optim.step_control import Stride
 
 _INTERVAL = 2  # Steps between turns
-_ALIGNMENT = 8
-P=[.5]
-_DAMPING = 0.2
+_ROUND = _INTERVAL * TURNS
+_ALIGNMENT = 8  # A multiple of `TURNS`
+_DAMPING = 0.5
+_ROW_DECAY = 0.98  # In one turn
 _QUIET_ROW = 0.3  # Of the mean size: quieter rows are not scaled up further
 _LOUDEST = 3.0  # Times a row's usual size: louder gradients are scaled down
 _SCALE_RATE = 0.3
 _WITNESSED = 1024
-_STEADY_FORGETTING = 8.0
+_STEADY_FORGETTING, _CHANCE_STEADINESS = 8.0, 0.1
+_USUAL_INPUTS, _MOST_INPUTS, _WIDTH_POWER = 400, 1600, 0.8
+_KEPT = 0.9  # The least share of its entries that a turn keeps, whatever the price
 _LEAST_SCALE = 1e-12
 _TRAINED_PACE = 0.1
 
@@ -38,7 +41,7 @@ class _Rates(NamedTuple):
     caution: float  # How many times its cost a move must gain, or noise flips weights back and forth
 
 
-_CODE_RATES, _VALUE_RATES = _Rates(36.0, 0.1, 2.3), _Rates(2.0, 0.7, 1.3)
+_CODE_RATES, _VALUE_RATES = _Rates(50.0, 0.1, 2.3), _Rates(1.6, 0.7, 1.3)
 
 
 def confined_layout(layer: AffineLayer) -> Layout:
@@ -78,7 +81,7 @@ class Confined(Rule):
         device, dtype = layer.weight.device, working_dtype(layer.weight)
         if "prices" not in state:  # It was saved when all the columns moved at once. A new round starts.
             kept = {name: state[name] for name in ("samplings", "slope", "row_sizes", "inputs", "unit")}
-            state.update(new_confined_state(layer, device), **kept, steps=state["steps"] + -state["steps"] % (_INTERVAL * TURNS))
+            state.update(new_confined_state(layer, device), **kept, steps=state["steps"] + -state["steps"] % _ROUND)
         for name in [name for name, value in state.items() if torch.is_tensor(value)]:
             state[name] = state[name].to(device, dtype)
         self._lay_out_slope()
@@ -87,6 +90,7 @@ class Confined(Rule):
         moments = state["inputs"], state["row_sizes"].view(-1, 1, 1)
         self._sides = Sides(*(Blocks(moment, moment, layer.groups, scaled=True) for moment in moments), biased=False)
         self._set_metric()
+        self._set_usual_sizes()
 
     def _lay_out_slope(self) -> None:
         """In the weight's order, with padding, so that it can be seen both by rows and in A's blocks."""
@@ -120,6 +124,9 @@ class Confined(Rule):
         self._metric = metric.div_(self._mean_square_input)
         self._turns: dict[int, Turn] = {}
 
+    def _set_usual_sizes(self) -> None:
+        self._usual = self.state["row_sizes"].maximum(_QUIET_ROW * self.state["row_sizes"].mean())
+
     def move(self, stride: Stride, share: float) -> None:
         gradient, row_sizes, layer, state = self._gradient, self._row_sizes, self.layer, self.state
         del self._gradient
@@ -127,12 +134,12 @@ class Confined(Rule):
             return
         if share != 1:
             gradient, row_sizes = gradient * share, row_sizes * share
-        number, wait = divmod(state["steps"] % (_INTERVAL * TURNS), _INTERVAL)
+        number, wait = divmod(state["steps"] % _ROUND, _INTERVAL)
         state["steps"] += 1
         state["travelled"] += radius
         if not wait:
-            usual = update_root_mean_square(state["row_sizes"], row_sizes, 1 + state["steps"] // _INTERVAL, .98)
-            self._usual = usual.maximum(_QUIET_ROW * usual.mean())
+            update_root_mean_square(state["row_sizes"], row_sizes, 1 + state["steps"] // _INTERVAL, _ROW_DECAY)
+            self._set_usual_sizes()
         # Behind a BatchNorm, a row that has just emptied has a gradient hundreds of times its usual one.
         divisors = self._usual.maximum(row_sizes / _LOUDEST)
         if not (number or wait):
@@ -174,34 +181,41 @@ class Confined(Rule):
             state["slope_along_codes"].zero_()
             write_codes(layer, self.weight_set, codes)
             size = (lengths.square().mean() / layer.inputs).sqrt_().clamp_min_(0.3)
-            state["push"] = (self._rates.push * (layer.inputs/400)**P[0] * size.minimum(1 / size)).maximum(_VALUE_RATES.push * size)
+            # One flip changes a narrow layer's output by much, and a code with many levels need not saturate.
+            push = self._rates.push * (min(layer.inputs, _MOST_INPUTS) / _USUAL_INPUTS) ** _WIDTH_POWER
+            state["push"] = (push * size.minimum(1 / size)).maximum(_VALUE_RATES.push * size)
         else:
             if decay:
                 write_codes(layer, self.weight_set, self.weight_set.nearest(codes * math.exp(-decay)))
-            state["push"] = self._rates.push * (layer.inputs * self._mean_square_input).rsqrt()
+            kept = layer.inputs * (1 - self.weight_set.sparsity)
+            state["push"] = self._rates.push * (kept * self._mean_square_input).rsqrt()
         state["travelled"], state["flips_and_zeros"][1] = 0.0, codes.numel() - codes.bool().sum()
 
+    def _quota(self, weights: Tensor, own: Tensor) -> Quota:
+        """A turn has the room that the others leave. If weights were set by hand and leave none, it has its share."""
+        every, held = torch.stack([weights.bool().sum(), own.bool().sum()]).tolist()
+        most, turns = self.weight_set.most_nonzero(weights.numel()), min(TURNS, self._side.size)
+        room = max(most - every + held, min(held, most // turns))
+        return Quota(int(_KEPT * min(held, room)), room, self.state["prices"][:turns].mean())
+
     def _take_turn(self, weights: Tensor, number: int, radius: float) -> None:
-        layer, state, weight_set, quota = self.layer, self.state, self.weight_set, None
+        layer, state, weight_set = self.layer, self.state, self.weight_set
         if number not in self._turns:
             self._turns[number] = turn_of(self._metric, number, layer.groups, layer.inputs)
         turn = self._turns[number]
-        own, slope, counts = weights[..., turn.columns], state["slope"][..., turn.columns], state["flips_and_zeros"]
+        own, slope = weights[..., turn.columns], state["slope"][..., turn.columns]
         scale, old = scale_of(layer) if weight_set.scaled else None, own.to(slope.dtype, copy=True)
         old = old if scale is None else weight_set.nearest(old.div_(scale))
-        if weight_set.sparsity:
-            others = int(weights.bool().sum() - old.bool().sum())
-            price = state["prices"][: self._side.size].mean()
-            quota = Quota(max(0, weight_set.most_nonzero(weights.numel()) - others), price)
+        quota = self._quota(weights, old) if weight_set.sparsity else None
         new, margin = take_turn(weight_set, old, slope * state["push"], turn, self._rates.caution, quota)
         own.copy_(new if scale is None else new.to(own.dtype) * scale)
         if margin is not None:
             state["prices"][number] = margin
         move = new - old
         if not number:
-            counts[0] = (new.sign_().sub_(old.sign_()) if scale is None else move).count_nonzero()
-        spent = in_blocks(move.div_(state["push"]), self._side.blocks, turn.rows.shape[1])
-        self._by_block.baddbmm_(spent, turn.rows, alpha=-1)
+            flips = new.sign_().sub_(old.sign_()) if scale is None else move
+            state["flips_and_zeros"][0] = flips.bool().sum() * (weights.numel() / (_ROUND * own.numel()))
+        spend(self._by_block, move.div_(state["push"]), turn)
         # A long memory averages noise away. With no noise it only winds up, and keeps codes dithering.
-        forgetting = state["steadiness"].clamp_min(0).mul_(_STEADY_FORGETTING).add_(self._rates.forgetting)
-        slope.mul_(forgetting.mul_(-TURNS * _INTERVAL * radius).exp_())
+        forgetting = (state["steadiness"] - _CHANCE_STEADINESS).clamp_min_(0).mul_(_STEADY_FORGETTING)
+        slope.mul_(forgetting.add_(self._rates.forgetting).mul_(-_ROUND * radius).exp_())

@@ -12,7 +12,7 @@ from pontryagin.optim.step_control import Stride
 
 _SHARE_OF_RADIUS = 0.3
 _SHARE_OF_SIZE = 2.0
-_BOOST_BESIDE_SETS = 3.5
+_BOOST_BESIDE_SETS, _SQUARE_DECAY_BESIDE_SETS = 5.0, 0.9
 _COEFFICIENT_SHARE = 1.1  # Of `lr`
 _COEFFICIENT_SQUARE_DECAY = 0.95
 _ENOUGH_TRUST = 1 / 8  # For a coefficient's full pace
@@ -60,6 +60,7 @@ class Diagonal(Rule):
             state.update(counts)
         self._mean.lerp_(gradient, 1 - momentum)
         decay = _COEFFICIENT_SQUARE_DECAY if coefficient else SQUARE_DECAY
+        decay = _SQUARE_DECAY_BESIDE_SETS if self.role is Role.BESIDE_SETS else decay
         update_root_mean_square(self._root, gradient, counts["steps"], decay)
         if not (rate := float(group["lr"]) * share):
             return
