@@ -3,7 +3,8 @@
 python benchmarks/constrained_gpt.py [SEEDS]
 
 A seed draws the windows to calibrate and train on from the first nine tenths of the text. The test windows are from
-the last tenth. Training adapts any model to this text, so the float model is trained for the same steps too.
+the last tenth. Training adapts any model to this text, so the float model is trained for the same steps too,
+and both on the default rate.
 """
 
 import copy
@@ -24,8 +25,7 @@ from pontryagin.report.text import median_and_range
 NAME = "distilbert/distilgpt2"
 SETS = {"4 bits": pt.Integer(4), "50% sparse": pt.Sparse(0.5)}
 LENGTH, CALIBRATION_WINDOWS, TEST_WINDOWS = 128, 64, 32
-STEPS, BATCH = 13, 2
-FLOAT_RATE, RATE_WITHIN_SETS = 0.01, 0.002
+STEPS, BATCH = 24, 2
 
 
 @cache
@@ -67,9 +67,9 @@ def next_token_loss(output, tokens):
     return F.cross_entropy(output.logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def trained(model, rate, rows, seed):
+def trained(model, rows, seed):
     torch.manual_seed(seed)
-    optimizer = pt.FastEMSA(model.requires_grad_(), rate)
+    optimizer = pt.FastEMSA(model.requires_grad_())
     pt.fit(model, (rows, rows), next_token_loss, optimizer=optimizer, steps=STEPS, batch_size=BATCH, progress=False)
     return model
 
@@ -102,9 +102,9 @@ def main(seeds):
         for name, weight_set in SETS.items():
             sets = {"transformer.h": weight_set}
             model = record(f"{name}, solved", pt.constrain, copy.deepcopy(original()), sets, data=batches)
-            record(f"{name}, solved and trained", trained, model, RATE_WITHIN_SETS, rows, seed)
+            record(f"{name}, solved and trained", trained, model, rows, seed)
             results[f"{name}, solved and trained"][-1] |= packed(model)
-        record("float, trained", trained, copy.deepcopy(original()), FLOAT_RATE, rows, seed)
+        record("float, trained", trained, copy.deepcopy(original()), rows, seed)
     for name, runs in results.items():
         print(name, {key: median_and_range([float(run[key]) for run in runs], ".4g") for key in runs[0]})
     save("constrained-gpt", results)

@@ -37,7 +37,7 @@ class Solved(NamedTuple):
 
     @torch.no_grad()
     def commit(self) -> None:
-        attach(self.layer, self.weight_set, self.scale)
+        attach(self.layer, self.weight_set, self.scale, calibrated=True)
         for parameter, value in self.values.items():
             parameter.copy_(value)
 

@@ -14,7 +14,8 @@ from pontryagin.models.attention import PROJECTED, input_projections
 
 Model = TypeVar("Model", bound=nn.Module)
 _NAMES = ("weight", *PROJECTED)
-_SET, _SCALE = "_set", "_scale"  # What follows a weight's name, in the names that its module keeps these under
+# A module keeps these under its weight's name, with an ending for each.
+_SET, _SCALE, _CALIBRATED = "_set", "_scale", "_calibrated"
 _HOOKS = "_weight_set_hooks"
 
 
@@ -47,6 +48,14 @@ def set_of(layer: AffineLayer) -> WeightSet | None:
     owner, name = holder_of(layer)
     found = vars(owner).get(name + _SET)
     return found if isinstance(found, WeightSet) else None
+
+
+def was_calibrated(layer: AffineLayer) -> bool:
+    """Whether it entered its set so as to keep its outputs, which shows that its model is trained."""
+    if not set_of(layer):
+        return False
+    owner, name = holder_of(layer)
+    return bool(vars(owner).get(name + _CALIBRATED))
 
 
 def constrainable_layers(model: nn.Module) -> list[AffineLayer]:
@@ -113,7 +122,7 @@ def _after_load(module: nn.Module, _: Any) -> None:
 
 
 @torch.inference_mode(False)  # Or the scales could never be trained.
-def attach(layer: AffineLayer, weight_set: WeightSet, scale: Tensor | None) -> None:
+def attach(layer: AffineLayer, weight_set: WeightSet, scale: Tensor | None, calibrated: bool = False) -> None:
     """Record the set and its scales on the layer, so that they travel with copies of the model."""
     owner, name = holder_of(layer)
     if _HOOKS not in vars(owner):
@@ -126,7 +135,7 @@ def attach(layer: AffineLayer, weight_set: WeightSet, scale: Tensor | None) -> N
     elif hasattr(owner, name + _SCALE):
         delattr(owner, name + _SCALE)
     _Listing.made += 1
-    vars(owner)[name + _SET] = weight_set
+    vars(owner).update({name + _SET: weight_set, name + _CALIBRATED: calibrated})
     if scale is not None:
         owner.register_buffer(name + _SCALE, scale.detach().flatten().to(layer.weight, copy=True))
 
@@ -136,6 +145,7 @@ def set_free(layer: AffineLayer) -> None:
         owner, name = holder_of(layer)
         for ending in (_SET, _SCALE) if weight_set.scaled else (_SET,):
             delattr(owner, name + ending)
+        vars(owner).pop(name + _CALIBRATED, None)
         if not any(other + _SET in vars(owner) for other in _NAMES):
             for hook in vars(owner).pop(_HOOKS):
                 hook.remove()

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from pontryagin.control.layers import AffineLayer, find_affine_layers, working_dtype
 from pontryagin.curvature.layout import USUAL_ROWS, Layout, layout_of, share_frames
 from pontryagin.models.attention import input_projections
-from pontryagin.models.constraints import constrained_among, constraints_made, set_of
+from pontryagin.models.constraints import constrained_among, constraints_made, set_of, was_calibrated
 from pontryagin.optim.checks import biases_and_norms
 from pontryagin.optim.closed_form import ClosedForm
 from pontryagin.optim.closed_form_state import fitted_layout, new_closed_form_state
 from pontryagin.optim.confined import Confined, confined_layout, new_confined_state
 from pontryagin.optim.diagonal import Diagonal, Role, new_diagonal_state
 from pontryagin.optim.matrices import other_matrices
-from pontryagin.optim.pretrained import Judge, paces
+from pontryagin.optim.pretrained import Judge, paces, paces_after_calibration
 from pontryagin.optim.rule import FOLDED_BIAS, Group, Rule, State
 from pontryagin.optim.workspace import Scratches
 
@@ -126,6 +126,7 @@ class Arrangement:
             rule.release()
         self.moving = self.assign([p for p in self.survey(groups, states) if p.grad is not None], states)
         joining = paces([weight for weight in self.moving if not states.get(weight)], list(self._groups), judge)
+        joining = paces_after_calibration(joining, {layer.weight for layer in self.watched if was_calibrated(layer)})
         layers = [layer for layer in self.watched if layer.weight in joining]
         self._rows |= zip(layers, rows_seen(layers), strict=True)
         alike: dict[tuple[Any, ...], list[Tensor]] = {}

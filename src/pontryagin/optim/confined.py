@@ -32,16 +32,16 @@ _STEADY_FORGETTING, _CHANCE_STEADINESS = 8.0, 0.1
 _USUAL_INPUTS, _MOST_INPUTS, _WIDTH_POWER = 400, 1600, 0.8
 _KEPT = 0.9  # The least share of its entries that a turn keeps, whatever the price
 _LEAST_SCALE = 1e-12
-_TRAINED_PACE = 0.1
 
 
 class _Rates(NamedTuple):
     push: float  # How far the slope asks to move, for each unit of radius
     forgetting: float  # How fast it is forgotten, likewise
     caution: float  # How many times its cost a move must gain, or noise flips weights back and forth
+    fine_tuning: float  # The share of a free weight's pace, in a trained model
 
 
-_CODE_RATES, _VALUE_RATES = _Rates(50.0, 0.1, 2.3), _Rates(1.6, 0.7, 1.3)
+_CODE_RATES, _VALUE_RATES = _Rates(50.0, 0.1, 2.3, 0.12), _Rates(1.6, 0.7, 1.3, 0.3)
 
 
 def confined_layout(layer: AffineLayer) -> Layout:
@@ -57,7 +57,7 @@ def new_confined_state(layer: AffineLayer, device: torch.device, pace: float = 1
         "steps": 0,
         "samplings": 0,
         "travelled": 0.0,  # The sum of the radii in this round of turns
-        "pace": _TRAINED_PACE if pace < 1 else 1.0,
+        "pace": pace,
         "prices": zeros(TURNS),
         "push": zeros(()),
         "slope": zeros(layer.groups, layer.outputs, layer.inputs),
@@ -84,6 +84,7 @@ class Confined(Rule):
             state.update(new_confined_state(layer, device), **kept, steps=state["steps"] + -state["steps"] % _ROUND)
         for name in [name for name, value in state.items() if torch.is_tensor(value)]:
             state[name] = state[name].to(device, dtype)
+        self._pace = 1 if state["pace"] == 1 else self._rates.fine_tuning * min(1, state["pace"])
         self._lay_out_slope()
         self._shared += [(name, state[name]) for name in ("inputs", "slope")]
         # Only for sampling: neither is inverted, and the second gives no more than the shape of a sample.
@@ -130,7 +131,7 @@ class Confined(Rule):
     def move(self, stride: Stride, share: float) -> None:
         gradient, row_sizes, layer, state = self._gradient, self._row_sizes, self.layer, self.state
         del self._gradient
-        if not (radius := float(self.group["lr"]) * stride.radius * share * state["pace"]):
+        if not (radius := float(self.group["lr"]) * stride.radius * share * self._pace):
             return
         if share != 1:
             gradient, row_sizes = gradient * share, row_sizes * share

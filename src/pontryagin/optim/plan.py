@@ -51,16 +51,14 @@ def _describe(weight: Tensor, kind: AffineLayer | Role, arrangement: Arrangement
     if isinstance(kind, Role):
         return "diagonal", kind.value, _bytes(new_diagonal_state(torch.empty_like(weight, device=_NOWHERE)), weight)
     layout = arrangement.layout(kind, states)
+    tuned = ", fine-tuned" if states.get(weight, {}).get("pace", 1) < 1 else ""
     if weight_set := set_of(kind):
-        return (
-            "within a set",
-            f"{weight_set}, inputs {layout.inputs}",
-            _bytes(new_confined_state(kind, _NOWHERE), weight),
-        )
+        reason = f"{weight_set}, inputs {layout.inputs}{tuned}"
+        return "within a set", reason, _bytes(new_confined_state(kind, _NOWHERE), weight)
     source = "rows" if states.get(weight, {}).get("samplings", bool(kind.modules)) else "gradients"
     state = new_closed_form_state(layout, working_dtype(weight).to_real(), _NOWHERE)
     outputs = f"{layout.outputs.width} tokens" if layout.tokens else f"outputs {layout.outputs}"
-    source += ", fine-tuned" if states.get(weight, {}).get("pace", 1) < 1 else ""
+    source += tuned
     return "closed form", f"inputs {layout.inputs}, {outputs}, from {source}", _bytes(state, weight), layout.operations
 
 
