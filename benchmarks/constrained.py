@@ -10,6 +10,7 @@ Peers are tuned one setting at a time on validation loss. Delete their files in 
 import json
 import math
 import sys
+import time
 from functools import cache, partial
 from itertools import pairwise
 
@@ -31,6 +32,7 @@ from pontryagin.report.text import median_and_range
 
 FOLDERS = {"mnist": DATA / "mnist", "fashion": FASHION}
 BUDGETS = {"dense": (400, 200), "conv": (200, 100)}  # The peers' steps, and the batch size
+NEVER = 10**9  # Or `fit` would spend time on copies of the best weights.
 
 OURS = {
     "float": None,
@@ -87,8 +89,11 @@ def trial(data, kind, method, seed, settings=None, seconds=None):
     else:
         optimizer = PEERS[method][0](model, **settings or tuned(data, kind, method)["best"])
     budget = {"batch_size": batch} | ({"seconds": seconds} if seconds else {"steps": steps})
-    run = pt.fit(model, train, "cross_entropy", optimizer=optimizer, seed=seed, progress=False, **budget)
-    result = {"steps": run.steps, "seconds": run.seconds, "bytes": len(packed_bytes(model))}
+    began = time.perf_counter()
+    run = pt.fit(
+        model, train, "cross_entropy", optimizer=optimizer, seed=seed, val_every=NEVER, progress=False, **budget
+    )
+    result = {"steps": run.steps, "seconds": time.perf_counter() - began, "bytes": len(packed_bytes(model))}
     for name, (x, y) in zip(("val", "test"), scored[: 1 if settings else 2], strict=False):
         with torch.no_grad():
             output = torch.cat([model(part) for part in x.split(250)])
@@ -126,7 +131,7 @@ def report(name, results):
 
 def sizes():
     cases = [(data, "dense", method) for data in FOLDERS for method in OURS if method != "box"]
-    return {case: [{k: v for k, v in trial(*case, seed).items() if k != "seconds"} for seed in SEEDS] for case in cases}
+    return {case: [trial(*case, seed) for seed in SEEDS] for case in cases}
 
 
 def main(part="races"):

@@ -25,7 +25,7 @@ from pontryagin.report.text import median_and_range
 NAME = "distilbert/distilgpt2"
 SETS = {"4 bits": pt.Integer(4), "50% sparse": pt.Sparse(0.5)}
 LENGTH, CALIBRATION_WINDOWS, TEST_WINDOWS = 128, 64, 32
-STEPS, BATCH = 24, 2
+STEPS, BATCH = 16, 2
 
 
 @cache

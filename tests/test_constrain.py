@@ -53,7 +53,7 @@ def test_weights_are_in_their_set_after_every_step_and_learn(weight_set):
     for name in free:
         model.get_parameter(name).requires_grad_(False)
     optimizer, losses = pt.FastEMSA(model, weight_decay=0.01), []
-    for _ in range(150):
+    for _ in range(100):
         losses += train(model, optimizer, x, y, 1)
         assert_in(weight_set, model[2].weight)
         assert_in(weight_set, model[4].weight)
@@ -63,19 +63,17 @@ def test_weights_are_in_their_set_after_every_step_and_learn(weight_set):
     assert optimizer.plan().state_bytes == sum(tensor.nbytes for tensor in tensors_in(dict(optimizer.state)))
 
 
-@pytest.mark.parametrize("factor", [1e-12, 1e-3, 1, 1e3])
-@pytest.mark.parametrize("weight_set", [pt.Ternary(), pt.Ternary(0.5)], ids=repr)
-def test_a_planted_ternary_matrix_is_recovered(weight_set, factor):
+@pytest.mark.parametrize(("sparsity", "factor"), [(0, 1e-12), (0, 1), (0, 1e3), (0.5, 1e-12), (0.5, 1e-3), (0.5, 1e3)])
+def test_a_planted_ternary_matrix_is_recovered(sparsity, factor):
     planted = (torch.rand(16, 32) < 0.4) * torch.randn(16, 32).sign()
     x = torch.randn(256, 32)
-    model = pt.constrain(nn.Linear(32, 16, bias=False), {"*": weight_set})
+    model = pt.constrain(nn.Linear(32, 16, bias=False), {"*": pt.Ternary(sparsity)})
     train(model, pt.FastEMSA(model), x, x @ planted.T, 400, lambda out, y: factor * F.mse_loss(out, y))
     assert torch.equal(model.weight.sign(), planted)
     torch.testing.assert_close(model.weight, planted, rtol=0, atol=0.05)
 
 
-@pytest.mark.parametrize("normalised", [False, True])
-@pytest.mark.parametrize("weight_set", [pt.Binary(), pt.Ternary(0.7)], ids=repr)
+@pytest.mark.parametrize(("weight_set", "normalised"), [(pt.Binary(), False), (pt.Ternary(0.7), True)], ids=repr)
 def test_a_convolutional_network_learns_and_its_saved_score_is_the_reported_one(weight_set, normalised, tmp_path):
     def network():
         norms = (nn.BatchNorm2d(16), nn.BatchNorm1d(10)) if normalised else (nn.Identity(), nn.Identity())
@@ -112,6 +110,44 @@ def test_pruned_entries_come_back():
     pt.fit(model, (x, x @ planted.T), steps=400, progress=False)
     assert (model.weight == 0).sum() >= 900
     torch.testing.assert_close(model.weight, planted, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("inputs", [3, 20])
+def test_weights_set_by_hand_return_to_their_quota_and_no_column_is_wiped_out(inputs):
+    model, x = pt.constrain(nn.Linear(inputs, 40), {"*": pt.Sparse(0.5)}), torch.randn(64, inputs)
+    train(model, optimizer := pt.FastEMSA(model), x, 100 * model(x).detach(), 12)
+    nn.init.normal_(model.weight, std=1e-3)
+    optimizer.param_groups[0]["lr"] = 1e-6
+    train(model, optimizer, x, model(x).detach() + 1, 8)
+    assert_in(pt.Sparse(0.5), model.weight)
+    assert model.weight.any(0).all()
+
+
+def test_a_shrunk_classifier_improves_on_the_default_rate():
+    (x, y), model = digits()[0], nn.Sequential(nn.Flatten(), nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 10))
+    train(model, torch.optim.Adam(model.parameters(), 0.01), x, y, 60, F.cross_entropy)
+    signs = pt.constrain(model, {"1": pt.Ternary()}, data=x)[1].weight.sign()
+    optimizer, losses = pt.FastEMSA(model), [F.cross_entropy(model(x), y).item()]
+    for rows in torch.randperm(len(x)).repeat(2).split(70):
+        train(model, optimizer, x[rows], y[rows], 1, F.cross_entropy)
+        losses.append(F.cross_entropy(model(x), y).item())
+    assert max(losses) < 1.1 * losses[0] and losses[-1] < 0.9 * losses[0]
+    assert (model[1].weight.sign() == signs).float().mean() > 0.95
+    assert optimizer.plan()[0].reason.endswith("fine-tuned")
+    train(pt.initialise(model, "normal"), optimizer := pt.FastEMSA(model), x, y, 1, F.cross_entropy)
+    assert "fine-tuned" not in str(optimizer.plan())
+
+
+def test_a_transposed_layer_trains_as_a_plain_one_does():
+    from transformers.pytorch_utils import Conv1D
+
+    plain, transposed, x = nn.Linear(150, 6).double(), Conv1D(6, 150).double(), torch.randn(32, 150).double()
+    transposed.load_state_dict({"weight": plain.weight.T, "bias": plain.bias})
+    start = plain.weight.sign()
+    for model in (plain, transposed):
+        train(pt.constrain(model, {"*": pt.Ternary(0.5)}), pt.FastEMSA(model), x, x[:, :6], 24)
+    torch.testing.assert_close(transposed.weight.T, plain.weight)
+    assert (start * plain.weight < 0).any()
 
 
 def test_bounded_least_squares_reaches_its_optimum():

@@ -15,7 +15,7 @@ from pontryagin.optim.closed_form_state import fitted_layout, new_closed_form_st
 from pontryagin.optim.confined import Confined, confined_layout, new_confined_state
 from pontryagin.optim.diagonal import Diagonal, Role, new_diagonal_state
 from pontryagin.optim.matrices import other_matrices
-from pontryagin.optim.pretrained import Judge, paces, paces_after_calibration
+from pontryagin.optim.pretrained import Judge, paces
 from pontryagin.optim.rule import FOLDED_BIAS, Group, Rule, State
 from pontryagin.optim.workspace import Scratches
 
@@ -125,8 +125,9 @@ class Arrangement:
         for rule in self.rules:
             rule.release()
         self.moving = self.assign([p for p in self.survey(groups, states) if p.grad is not None], states)
-        joining = paces([weight for weight in self.moving if not states.get(weight)], list(self._groups), judge)
-        joining = paces_after_calibration(joining, {layer.weight for layer in self.watched if was_calibrated(layer)})
+        calibrated = any(was_calibrated(layer) for layer in self.watched if layer.weight in self.moving)
+        new = [weight for weight in self.moving if not states.get(weight)]
+        joining = paces(new, list(self._groups), judge, calibrated)
         layers = [layer for layer in self.watched if layer.weight in joining]
         self._rows |= zip(layers, rows_seen(layers), strict=True)
         alike: dict[tuple[Any, ...], list[Tensor]] = {}

@@ -32,15 +32,10 @@ def trained_among(weights: list[Tensor]) -> dict[Tensor, bool]:
     return dict(zip(judged, torch.stack(verdicts).tolist() if judged else [], strict=True))
 
 
-def paces_after_calibration(guessed: dict[Tensor, float], calibrated: set[Tensor]) -> dict[Tensor, float]:
-    """Weights that `constrain` fitted to data are trained, and so is their model, however small or coarse they are."""
-    if calibrated.isdisjoint(guessed):
-        return guessed
-    return {weight: _TRAINED_PACE if weight in calibrated or pace == 1 else pace for weight, pace in guessed.items()}
-
-
-def paces(joining: list[Tensor], model: list[Tensor], judge: Judge) -> dict[Tensor, float]:
+def paces(joining: list[Tensor], model: list[Tensor], judge: Judge, calibrated: bool) -> dict[Tensor, float]:
     """What multiplies each joining weight's reach: 1, unless the bulk of the `model`'s weights look trained."""
+    if calibrated:  # `constrain` has kept its outputs, so it is trained, however small or coarse its weights are.
+        return dict.fromkeys(joining, _TRAINED_PACE)
     # Frozen weights have no say: an adapter beside them is no new head, since the prediction starts out good.
     large = [weight for weight in model if weight.requires_grad and weight.numel() >= _LEAST_ENTRIES]
     trained = judge(model if joining and large else [])
