@@ -88,7 +88,7 @@ def trial(data, kind, method, seed, settings=None, seconds=None):
         optimizer = pt.FastEMSA(pt.constrain(model, {"*": OURS[method]}))
     else:
         optimizer = PEERS[method][0](model, **settings or tuned(data, kind, method)["best"])
-    budget = {"batch_size": batch} | ({"seconds": seconds} if seconds else {"steps": steps})
+    budget = {"batch_size": batch} | ({"max_seconds": seconds} if seconds else {"steps": steps})
     began = time.perf_counter()
     run = pt.fit(
         model, train, "cross_entropy", optimizer=optimizer, seed=seed, val_every=NEVER, progress=False, **budget
@@ -136,7 +136,8 @@ def sizes():
 
 def main(part="races"):
     if part == "sizes":
-        return report("constrained-sizes", sizes())
+        report("constrained-sizes", sizes())
+        return
     races = [(data, kind, ours, peers) for data in FOLDERS for (kind, ours), peers in RACES.items()]
     for data, kind, _, peers in races:
         for peer in peers:

@@ -97,8 +97,9 @@ def test_the_projections_alone_learn_within_their_set(form, weight_set, given):
     model = copy.deepcopy(pt.constrain(model, sets))
     weights = {name: p for name, p in model.requires_grad_(False).named_parameters() if name.endswith("_proj_weight")}
     signs = [weight.requires_grad_().sign() for weight in weights.values()]
-    losses = train(model, optimizer := pt.FastEMSA(given(model)), x, y, 80)
-    assert losses[-1] < losses[0] / 1.8 and list(rules(optimizer).values()).count("within a set") == len(weights)
+    optimizer = pt.FastEMSA(given(model))
+    losses = pt.fit(model, (x, y), optimizer=optimizer, steps=120, progress=False).history["loss"]
+    assert losses[-1] < losses[0] / 2 and list(rules(optimizer).values()).count("within a set") == len(weights)
     for weight, before in zip(weights.values(), signs, strict=True):
         assert_in(weight_set, weight)
         assert not torch.equal(weight.sign(), before)

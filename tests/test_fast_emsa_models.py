@@ -441,8 +441,8 @@ def test_parameters_that_are_constrained_later_stay_in_their_sets(when):
     if when == "in a copy":
         train(model, optimizer, *regression(), 5)
         optimizer, model = copy.deepcopy((optimizer, model))
-    start = model[2].weight.sign()
-    train(model, optimizer, *regression(), 60)
+    start, (x, y) = model[2].weight.sign(), regression()
+    train(model, optimizer, x, -y, 60)  # A narrow layer flips no weight for a task that it nearly fits.
     assert not torch.equal(model[2].weight.sign(), start)
     assert torch.equal(model[2].weight.abs(), model[2].weight_scale[:, None].expand(16, 16))
 

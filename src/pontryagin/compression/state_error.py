@@ -136,7 +136,7 @@ class StateError:
         return all(sums.rows for sums in self._sums)
 
     def add(self, module: nn.Module, inputs: list[Tensor], originals: list[Tensor] | None, real: Tensor | None) -> None:
-        """One call, on `inputs` where the original model had `originals`. `real` is zero at the rows that are padding."""
+        """One call, on `inputs` where the original model had `originals`. `real` is zero at the rows of padding."""
         for number, sums in enumerate(self._sums):
             sums.add(module, inputs[number], originals[number] if originals else None, real)
 

@@ -28,7 +28,7 @@ _QUIET_ROW = 0.3  # Of the mean size: quieter rows are not scaled up further
 _LOUDEST = 3.0  # Times a row's usual size: louder gradients are scaled down
 _SCALE_RATE = 0.3
 _WITNESSED = 1024
-_STEADY_FORGETTING, _CHANCE_STEADINESS = 8.0, 0.1
+_STEADY_FORGETTING, _STEADY_PUSH, _CHANCE_STEADINESS = 8.0, 10.0, 0.1
 _USUAL_INPUTS, _MOST_INPUTS, _WIDTH_POWER = 400, 1600, 0.8
 _KEPT = 0.9  # The least share of its entries that a turn keeps, whatever the price
 _LEAST_SCALE = 1e-12
@@ -89,7 +89,8 @@ class Confined(Rule):
         self._shared += [(name, state[name]) for name in ("inputs", "slope")]
         # Only for sampling: neither is inverted, and the second gives no more than the shape of a sample.
         moments = state["inputs"], state["row_sizes"].view(-1, 1, 1)
-        self._sides = Sides(*(Blocks(moment, moment, layer.groups, scaled=True) for moment in moments), biased=False)
+        inputs, costates = (Blocks(moment, moment, layer.groups, scaled=True) for moment in moments)
+        self._sides = Sides(inputs, costates, biased=False)
         self._set_metric()
         self._set_usual_sizes()
 
@@ -183,7 +184,9 @@ class Confined(Rule):
             write_codes(layer, self.weight_set, codes)
             size = (lengths.square().mean() / layer.inputs).sqrt_().clamp_min_(0.3)
             # One flip changes a narrow layer's output by much, and a code with many levels need not saturate.
-            push = self._rates.push * (min(layer.inputs, _MOST_INPUTS) / _USUAL_INPUTS) ** _WIDTH_POWER
+            least = self._rates.push * (min(layer.inputs, _MOST_INPUTS) / _USUAL_INPUTS) ** _WIDTH_POWER
+            # A steady slope is soon forgotten, and must reach a flip before then.
+            push = (_STEADY_PUSH * state["steadiness"]).clamp_min_(least)
             state["push"] = (push * size.minimum(1 / size)).maximum(_VALUE_RATES.push * size)
         else:
             if decay:
