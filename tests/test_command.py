@@ -195,7 +195,7 @@ def test_a_damaged_run_folder(command, shop):
         ("weights.safetensors", None, "missing"),
         ("run.json", lambda data: data[:100], "damaged"),
         ("run.json", lambda _: b"[]", "damaged"),
-        ("run.json", lambda data: data.replace(b'"version": 3', b'"version": 99'), "Upgrade"),
+        ("run.json", lambda data: data.replace(b'"version": ', b'"version": 99'), "Upgrade"),
         ("run.json", None, "not a run folder"),
     ]:
         path = shutil.copytree("run", Path("copy"), dirs_exist_ok=True) / file

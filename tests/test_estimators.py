@@ -97,6 +97,44 @@ def test_noise_is_not_learnt_and_intervals_follow_it(no_smooth):
         assert np.mean((low < truth) & (truth < high)) == pytest.approx(level, abs=luck)
 
 
+def coverage_from_ten_rows(seed, inputs):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(510, inputs))
+    y = x.sum(1) / inputs**0.5 + 0.5 * rng.normal(size=len(x))
+    low, high = PontryaginRegressor(random_state=0).fit(x[:10], y[:10]).predict_interval(x[10:])
+    return np.mean((low < y[10:]) & (y[10:] < high))
+
+
+def test_intervals_from_ten_rows_allow_for_the_choices_made_on_them(no_smooth):
+    coverages = [coverage_from_ten_rows(seed, 1 + seed % 4) for seed in range(12)]
+    assert np.mean(coverages) == pytest.approx(0.9, abs=0.06)  # Two standard errors
+
+
+def test_networks_that_pass_through_every_row_are_judged_on_their_folds(monkeypatch):
+    monkeypatch.setattr(smooth_fit, "_ROUNDS", 6)
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(10, 8)).astype(np.float32), rng.normal(size=(10, 1)).astype(np.float32)
+    rows = Rows.dealt(Split(x, y), None, [Target("y")], 5, 0)
+    (part := smooth_fit.SmoothFit.begun(rows, 0)).grow(rows, 5)
+    part.learn(rows.whole(None))
+    assert rmse(part.networks[0](rows.x.double()).detach().numpy(), y) < 0.05
+    assert len(part.networks) == 5 and rmse(part.unseen.numpy(), y) > 0.5 * y.std()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_classes_that_luck_keeps_apart_do_not_lose_their_penalty(seed):
+    rng = np.random.default_rng(seed)
+    y = np.arange(3060) % 2
+    x = rng.normal(size=(len(y), 4)) + 2.2 * y[:, None]
+    train = Split(x[:60].astype(np.float32), y[:60, None].astype(np.float32))
+    rows = Rows.dealt(train, None, [Target("y", ["a", "b"])], 5, 0)
+    (part := LinearFit.fitted(rows, 5)).learn(rows.whole(None))
+    chances = part.networks[0](torch.from_numpy(x[60:]).float()).detach().double().softmax(1)
+    assert log_loss(y[60:], chances) < 1.03 * log_loss(
+        y[60:], LogisticRegression().fit(x[:60], y[:60]).predict_proba(x[60:])
+    )
+
+
 @pytest.mark.parametrize("network", [None, "mlp"])
 def test_probabilities_are_near_the_true_ones(network):
     rng = np.random.default_rng(0)

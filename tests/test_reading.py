@@ -1,6 +1,7 @@
 """Files as people save them."""
 
 import bz2
+import csv
 import gzip
 import io
 import lzma
@@ -14,7 +15,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from pontryagin.data.problem import Reading, load_problem, split_rows
+from pontryagin.data.delimited import read_cells
+from pontryagin.data.problem import Reading, load_problem, open_like, split_rows
 from pontryagin.data.sources import open_source
 from pontryagin.data.table import Spelling
 from pontryagin.data.tasks import infer_task
@@ -134,6 +136,55 @@ def test_ambiguity_is_named_and_an_option_settles_it(read):
     assert read(numbers, decimal="point").numbers("a").tolist() == [1200, 3400]
     assert read(numbers.replace(";2", ";2,5")).numbers("a").tolist() == [1.2, 3.4]
     assert read("a;b\n1.200;1\n3.400;2,5\n").numbers("a").tolist() == [1200, 3400]
+
+
+@pytest.mark.parametrize(
+    ("trained", "decimal", "given", "value"),
+    [
+        ("{}.5;", None, "a;b\n1,234;1", 1234),
+        ("{}.5;", None, "a\n1,234", 1234),
+        ("{}.5;", None, "a;b\n1.234;1", 1.234),
+        ("{}.5;", None, "a;b\n1,234;1,5", 1.234),
+        ('"{},500",', None, "a;b\n1,234;1", 1234),
+        ("{};", "point", "a;b\n1,234;1", 1234),
+        ("{};", None, "a;b\n1,234;1", None),
+        ("{},5;", None, "a\n1,234", 1.234),
+        ("{},5;", None, "a;b\n1.234;1", 1234),
+        ("{},5;", None, "a,b\n1.234,1", 1.234),
+        ('"{},5",', None, 'a,b\n"1,234",1', 1.234),
+    ],
+)
+def test_a_mark_that_could_be_either_is_read_as_in_training(trained, decimal, given, value, tmp_path):
+    rows = [f"{trained.format(n)}{n * n}" for n in range(1, 21)]
+    (path := tmp_path / "table.csv").write_text("\n".join([f"a{trained[-1]}b", *rows]))
+    encoding = load_problem(path, Reading(spelling=Spelling(decimal=decimal)), 0).encoding
+    path.write_text(given)
+    table = open_like(path, encoding, Spelling())
+    if value is None:
+        with pytest.raises(InputError, match="`decimal="):
+            table.numbers("a")
+    else:
+        assert table.numbers("a").tolist() == [value]
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_cells_are_those_of_pythons_csv_module(separator):
+    rng, pieces = np.random.default_rng(0), ["", " ", "1.5", "NA", "é", " a b ", "\u00a0x", "#", "\\", "'", "null"]
+    for case in range(24):
+        rows = rng.choice(pieces + [' "a,;b"'] * (case % 3 == 1), (6, 3)).tolist()
+        rows[2] = ["short"] if case % 3 == 2 else rows[2]
+        lines = [separator.join(["n", *row]) for row in rows]
+        cells = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        truth = [[cell.strip() for cell in row] + [""] * (4 - len(row)) for row in cells]
+        assert read_cells("\n\n".join(lines).encode(), separator, 4).to_numpy().tolist() == truth
+
+
+def test_a_late_stray_cell_is_seen_and_a_wide_file_keeps_its_header(read):
+    with pytest.raises(InputError, match="'0x1F' in data row 151"):
+        read("a,b\n" + "1.5,2\n" * 150 + "0x1F,2\n").numbers("a")
+    row = ",".join(["1" * 100] * 100) + "\n"
+    table = read("A title\n" + ",".join(f"c{n}" for n in range(100)) + "\n" + row * 60)
+    assert (len(table), table.find("C_99")) == (60, "c99")
 
 
 @pytest.mark.parametrize(

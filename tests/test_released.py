@@ -28,6 +28,11 @@ def test_a_run_folder_gives_the_predictions_that_it_gave(run, data, command, cop
     pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv(f"{run}.csv"), rtol=1e-5)
 
 
+def test_a_run_folder_gives_the_intervals_and_probabilities_that_it_gave(command, copied):
+    command("predict", "table-run-3", "table.csv", "--interval", 0.9, "--probabilities", "-o", "now.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv("table-run-3.csv"), rtol=1e-5, atol=1e-6)
+
+
 @pytest.mark.parametrize("run", ["table-run", "table-run-2"])
 def test_a_run_folder_can_be_inspected_but_has_no_intervals(run, command, copied, tmp_path):
     command("inspect", run)

@@ -6,6 +6,8 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow
+import pyarrow.compute as arrow
 
 Decimal = Literal["point", "comma"]
 TEXT = pd.StringDtype("pyarrow", na_value=np.nan)  # What pandas 3 calls "str"
@@ -21,6 +23,15 @@ _EXPONENT = "(?:[eE][+-]?[0-9]+)?"
 PLAIN_NUMBER = rf"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}"
 _WITH_POINT = rf"{PLAIN_NUMBER}|[+-]?[1-9]\d{{0,2}}(?:,\d{{2,3}})*,\d{{3}}(?:\.\d*)?"
 _WITH_COMMA = rf"[+-]?(?:\d+,?\d*|,\d+){_EXPONENT}|[+-]?[1-9]\d{{0,2}}(?:\.\d{{3}})+(?:,\d*)?"
+
+
+def all_match(cells: pd.Series, pattern: str) -> bool:
+    """The first cells usually show that they do not, which spares a long column its search."""
+    found = pyarrow.array(cells.array)
+    return all(
+        arrow.all(arrow.match_substring_regex(part, f"^(?:{pattern})$"), skip_nulls=False, min_count=0).as_py()
+        for part in (found[:100], found[100:])
+    )
 
 
 def bare_numbers(cells: pd.Series) -> pd.Series:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pontryagin.data.categories import UNSEEN_CODE
+from pontryagin.data.cells import Decimal
 from pontryagin.data.features import Feature
 from pontryagin.data.images import Images
 from pontryagin.data.pictures import Ranges
@@ -30,19 +31,28 @@ def label_table(images: Images, spelling: Spelling) -> Table:
 
 @dataclass
 class Encoding:
-    """Tables have `features`, one for each column that is no target; images have an `image_shape`."""
+    """Tables have `features`, one for each column that is no target; images have an `image_shape`.
+
+    `decimal_comma` and `decimal_point` say which marks the training text had. What is left out of the repr is left out
+    of a fit's fingerprint, as in `Feature`.
+    """
 
     targets: list[Target]
     features: list[Feature] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
     named: bool = True
     decimal_comma: bool = False
+    decimal_point: bool = field(default=False, repr=False)
     image_shape: list[int] = field(default_factory=list)
-    pixel_ranges: Ranges = field(default_factory=dict, repr=False)  # Left out of the fingerprint, as in `Feature`
+    pixel_ranges: Ranges = field(default_factory=dict, repr=False)
 
     @property
     def used(self) -> list[Feature]:
         return [feature for feature in self.features if feature.kind != "unused"]
+
+    @property
+    def decimal(self) -> Decimal | None:
+        return "comma" if self.decimal_comma else "point" if self.decimal_point else None
 
     @property
     def input_width(self) -> int:
@@ -58,17 +68,15 @@ class Encoding:
 
     def _locate(self, table: Table, wanted: list[str]) -> list[str]:
         """The table's own names for the columns wanted: by name or, where either has no header, by position."""
-        found = [table.find(name) for name in wanted]
         # Without a header the names were places, which a data frame's columns may still carry in another order.
         if table.named and (self.named or {*wanted, *(f.name for f in self.features)} <= set(table.names)):
+            found = [table.find(name) for name in wanted]
             taken = Counter([*found, *self.columns])  # A column that is spelled alike stands in for no other.
             pairs = zip(wanted, found, strict=True)
             if missing := [repr(name) for name, own in pairs if own != name and (own is None or taken[own] > 1)]:
                 raise InputError(f"The table lacks the column {', '.join(missing)}, which the run needs. Add it.")
             return [own for own in found if own is not None]
-        needed = {
-            column for column in self.columns if column not in {f.name for f in self.features if f.kind == "unused"}
-        }
+        needed = set(self.columns) - {f.name for f in self.features if f.kind == "unused"}
         choices = [set(self.columns), {f.name for f in self.features}, needed, {f.name for f in self.used}]
         orders = [[name for name in self.columns if name in kept] for kept in choices if len(kept) == len(table.names)]
         places = {tuple(map(order.index, wanted)) for order in orders if set(wanted) <= set(order)}
@@ -121,6 +129,10 @@ class Encoding:
     def split(self, outputs: np.ndarray) -> list[np.ndarray]:
         """A network's outputs, target by target."""
         return np.split(outputs, np.cumsum([target.width for target in self.targets])[:-1], 1)
+
+    def guesses(self, outputs: np.ndarray) -> list[np.ndarray]:
+        """The same as one value a row, like a column of `labels`."""
+        return [part.argmax(1) if part.shape[1] > 1 else part[:, 0] for part in self.split(outputs)]
 
     def describe(self) -> list[tuple[str, str, str]]:
         """Each column's name, how it was read, and a detail."""

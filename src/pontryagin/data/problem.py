@@ -73,7 +73,7 @@ def open_like(source: Any, encoding: Encoding, spelling: Spelling) -> Data:
     opened = open_source(source, spelling, known, _look_of(encoding))
     data = opened.train if opened.test is None else opened.test
     if isinstance(data, Table):
-        data.uses_decimal_comma = encoding.decimal_comma
+        data.usual_decimal = encoding.decimal
     return data
 
 
@@ -151,7 +151,7 @@ def fit_features(
         Feature(name, "unused", "dropped") if name in dropped else fit_feature(table, name, rows, y, wanted)
         for name in others
     ]
-    encoding.decimal_comma = table.uses_decimal_comma
+    encoding.decimal_comma, encoding.decimal_point = "comma" in table.decimals_read, "point" in table.decimals_read
     if not encoding.used:
         raise InputError("No column is left to predict from. Check the separator, and that some column varies.")
     if 4 * len(table) * encoding.input_width > _MAX_INPUT_BYTES:

@@ -1,5 +1,7 @@
 """A table whose columns can be asked for as numbers, dates or text."""
 
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -22,6 +24,10 @@ def name_cells(found: pd.Series) -> str:
     """For a message: the first few different cells with their rows. `found` is a part of a column."""
     shown = [f"{str(cell)[:60]!r} in data row {row + 1}" for row, cell in found.drop_duplicates().head(3).items()]
     return ", ".join(shown) + (f" and {len(found) - len(shown):,} more" if len(found) > len(shown) else "")
+
+
+def _letters_and_digits(name: str) -> str:
+    return "".join(filter(str.isalnum, folded(name)))
 
 
 def _are_codes(texts: pd.Series) -> bool:
@@ -61,23 +67,28 @@ class Table:
         self._separator = separator
         self._kinds: dict[str, Kind] = {}
         self._plain: dict[str, bool] = {}
-        self.uses_decimal_comma = False  # Set by reading a column, or by a run whose own data did
+        self.names: list[str] = list(self.frame.columns)
+        self.decimals_read: set[Decimal] = {spelling.decimal} if spelling.decimal else set()
+        self.usual_decimal: Decimal | None = None  # That of a run's own data, for cells that can be read both ways
 
     def __len__(self) -> int:
         return len(self.frame)
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.frame.columns)
 
     def find(self, name: str) -> str | None:
         """The column of this name, whatever its letter case and spacing."""
         if name in self.frame.columns:
             return name
-        for form in (folded, lambda text: "".join(filter(str.isalnum, folded(text)))):
-            if len(alike := [own for own in self.names if form(own) == form(name)]) == 1 and form(name):
+        for form, names in self._names_by_form.items():
+            if len(alike := names.get(form(name), [])) == 1 and form(name):
                 return alike[0]
         return None
+
+    @cached_property
+    def _names_by_form(self) -> dict[Callable[[str], str], dict[str, list[str]]]:
+        forms: dict[Callable[[str], str], dict[str, list[str]]] = {folded: {}, _letters_and_digits: {}}
+        for (form, names), name in itertools.product(forms.items(), self.names):
+            names.setdefault(form(name), []).append(name)
+        return forms
 
     def column(self, reference: str | int) -> str:
         """The column with this name or, failing that, this number. Numbers count from 0, or from −1 at the end."""
@@ -109,7 +120,7 @@ class Table:
     def _is_plain(self, name: str) -> bool:
         """Whether every cell is a plain number, which spares a large clean table all other searches."""
         if name not in self._plain:
-            self._plain[name] = bool(self.frame[name].astype(TEXT).str.fullmatch(cells.PLAIN_NUMBER).all())
+            self._plain[name] = cells.all_match(self.frame[name].astype(TEXT), cells.PLAIN_NUMBER)
         return self._plain[name]
 
     def present(self, name: str) -> pd.Series:
@@ -132,7 +143,7 @@ class Table:
             return "empty" if np.isnan(self.numbers(name)).all() else "number"
         if (present := self.present(name)).empty:
             return "text" if self.texts(name).nunique() > 1 else "empty"
-        if self._is_plain(name) or present.str.fullmatch(cells.PLAIN_NUMBER).all() or self.unit(name):
+        if self._is_plain(name) or cells.all_match(present, cells.PLAIN_NUMBER) or self.unit(name):
             return "number"
         numeric = cells.look_like_numbers(present)
         # A few numbers beside a word, as in "1, 2, 3, more", are categories. Many are a measurement with a stray cell.
@@ -168,27 +179,44 @@ class Table:
         return values
 
     def _parse(self, name: str, present: pd.Series) -> np.ndarray:
-        plain = self._is_plain(name) or present.str.fullmatch(cells.PLAIN_NUMBER).all()
-        if plain and self.spelling.decimal != "comma":
-            might_be_thousands = present.str.fullmatch(r"[+-]?(?:\d{1,3}|[1-9]\d{0,2}\.\d{3})").all()
-            if not might_be_thousands or "comma" not in self._proven_decimals:
-                return cells.plain_floats(present)
+        plain = self._is_plain(name) or cells.all_match(present, cells.PLAIN_NUMBER)
+        if plain and self.spelling.decimal != "comma" and not self._may_hold_thousands(present):
+            values = cells.plain_floats(present)
+            if self._separator and (values != values.round()).any():  # Other sources hold values, not their spelling.
+                self.decimals_read.add("point")
+            return values
         bare = cells.bare_numbers(present)
         point, comma = cells.spellings(bare)
-        decimal = self.spelling.decimal
-        if decimal is None and point.all() and comma.all() and (marked := bare.str.contains("[.,]")).any():
-            if len(self._proven_decimals) == 1:
-                (decimal,) = self._proven_decimals
-            elif self._proven_decimals or (self._separator != "," and bare.str.contains(",").any()):
-                raise InputError(
-                    f"{present[marked].iloc[0]!r} in column {name!r} may have a decimal mark or a thousands mark. "
-                    "Pass `decimal='point'` or `decimal='comma'`."
-                )
+        decimal, marked = self.spelling.decimal, bare.str.contains("[.,]")
+        if decimal is None and point.all() and comma.all() and marked.any():
+            decimal = self._likely_decimal(name, present[marked])
         decimal = decimal or ("point" if point.sum() >= comma.sum() else "comma")
         self._refuse_strays(name, present, point if decimal == "point" else comma, "number")
-        self.uses_decimal_comma |= decimal == "comma"
+        if decimal == "comma" or bare.str.contains("[.,]" if self._separator else ",").any():
+            self.decimals_read.add(decimal)
         # A per-cent sign divides by 100, as it does in a workbook.
         return cells.to_floats(bare, decimal) / np.where(present.str.contains("%"), 100, 1)
+
+    def _may_hold_thousands(self, plain: pd.Series) -> bool:
+        if not cells.all_match(plain, r"[+-]?(?:\d{1,3}|[1-9]\d{0,2}\.\d{3})"):
+            return False
+        return "comma" in (self._proven_decimals or {self.usual_decimal})
+
+    def _likely_decimal(self, name: str, marked: pd.Series) -> Decimal:
+        """For cells such as 1,234: the file's other columns decide, and then the data that a run was fitted on."""
+        if len(self._proven_decimals) == 1:
+            return next(iter(self._proven_decimals))
+        if not self._proven_decimals:
+            with_commas = marked.str.contains(",").any()
+            # Programs that put commas between cells write 1.234 for a fraction, whatever training saw.
+            if self.usual_decimal and (with_commas or self._separator != ","):
+                return self.usual_decimal
+            if self._separator == "," or not with_commas:
+                return "point"
+        raise InputError(
+            f"{marked.iloc[0]!r} in column {name!r} may have a decimal mark or a thousands mark. "
+            "Pass `decimal='point'` or `decimal='comma'`."
+        )
 
     @cached_property
     def _proven_decimals(self) -> set[Decimal]:
@@ -201,7 +229,7 @@ class Table:
                 if (point | comma).sum() > 0.5 * (bare != "").sum():
                     proven |= {"point"} if (point & ~comma).any() else set()
                     proven |= {"comma"} if (comma & ~point).any() else set()
-        return proven or ({"comma"} if self.uses_decimal_comma and self._separator != "," else set())
+        return proven
 
     @staticmethod
     def _refuse_strays(name: str, present: pd.Series, understood: pd.Series | np.ndarray, kind: str) -> None:

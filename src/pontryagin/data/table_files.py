@@ -4,23 +4,23 @@ import csv
 import io
 import itertools
 import re
-import warnings
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow
 import python_calamine
 
 from pontryagin.data.cells import TEXT, folded
 from pontryagin.data.contents import as_text, read_contents
+from pontryagin.data.delimited import read_cells
 from pontryagin.data.layout import SPACES, Expected, Header, find_header, find_separator, split_lines
 from pontryagin.data.table import Spelling, Table
 from pontryagin.data.tidy import data_rows
 from pontryagin.errors import InputError
 
 MAX_COLUMNS = 10_000
-_SAMPLED_LINES = 300
-_CELLS_AT_ONCE = 1_000_000
+_SAMPLED_LINES, _FEWEST_SAMPLED_LINES, _SAMPLED_CHARACTERS = 300, 50, 500_000
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 _Cells = tuple[pd.DataFrame, Header, str]  # All below the header, as text; the header; the separator
 
@@ -82,6 +82,8 @@ def table_from_frame(frame: pd.DataFrame, spelling: Spelling) -> Table:
 def _read_text(path: Path, data: bytes, spelling: Spelling, known: Expected | None) -> _Cells:
     with as_text(data, path, spelling.encoding) as file:
         lines = list(itertools.islice(file, _SAMPLED_LINES))
+        short = np.cumsum(list(map(len, lines))) < _SAMPLED_CHARACTERS
+        lines = lines[: max(_FEWEST_SAMPLED_LINES, short.sum())]
         if any("\0" in line for line in lines):
             raise _not_text(path)
         if not any(re.search(r"\w", line) for line in lines):
@@ -99,20 +101,8 @@ def _read_text(path: Path, data: bytes, spelling: Spelling, known: Expected | No
         file.seek(0)
         for _ in range(starts[first]):
             file.readline()
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", pd.errors.ParserWarning)
-            chunks = pd.read_csv(
-                file,
-                sep=r"\s+" if separator == SPACES else separator,
-                names=range(width),
-                index_col=False,
-                dtype=TEXT,
-                na_filter=False,
-                skipinitialspace=True,
-                chunksize=max(1, _CELLS_AT_ONCE // width),
-            )
-            frame = pd.concat([chunk.apply(lambda column: column.str.strip()) for chunk in chunks], ignore_index=True)
-    return frame, header, separator
+        body = file.read().encode()
+    return read_cells(body, separator, width), header, separator
 
 
 def _uneven(path: Path, row: int, found: int, expected: int) -> InputError:

@@ -65,6 +65,8 @@ def _equal_to(frame: pd.DataFrame, row: list[str]) -> np.ndarray:
     for column, cell in zip(frame, [*row, *[""] * frame.shape[1]], strict=False):
         # Files that were joined end to end each bring their byte order mark.
         places = places[frame[column].iloc[places].isin([cell, f"\ufeff{cell}", f"# {cell}"]).to_numpy()]
+        if not len(places):
+            break
     equal = np.zeros(len(frame), bool)
     equal[places] = any(row)
     return equal

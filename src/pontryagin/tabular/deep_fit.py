@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pontryagin.models.embedding import Embedding, graded_columns
 from pontryagin.optim.fast_emsa import FastEMSA
 from pontryagin.tabular.folds import Rows
-from pontryagin.tabular.part import Part
+from pontryagin.tabular.part import SEEN_SHARE, Part
 from pontryagin.tabular.scores import weighted_loss
 from pontryagin.tabular.trainer import Trainer
 from pontryagin.training.run import Run
@@ -22,9 +22,6 @@ _PACES = (4.0, 2.0, 8.0, 1.0, 6.0)  # Some tables want rough curves and some smo
 _MOST_CURVES = 100
 _CHECKS, _PATIENCE = 40, 6
 _LAST_STEPS, _LAST_RATE, _FEWEST_LAST_STEPS = 0.3, 0.5, 20  # The first two are shares of what went before.
-# The finished mean errs less than one network did on its fold, and more than on rows that it has seen. As in Efron's
-# .632 estimate, a mix of the two stands for it.
-_SEEN_SHARE = 0.2
 
 
 class _Bag(nn.Module):
@@ -91,4 +88,4 @@ class DeepFit(Part):
     def learn(self, rows: Rows) -> None:
         steps = max(_FEWEST_LAST_STEPS, round(_LAST_STEPS * self.steps))
         _fit_bag(self.trainer, "all rows", _Bag(self.networks, 1), rows, _LAST_RATE, steps=steps, seed=rows.seed + 1)
-        self.refresh_unseen(rows, _SEEN_SHARE)
+        self.refresh_unseen(rows, SEEN_SHARE)

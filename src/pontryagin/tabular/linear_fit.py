@@ -1,5 +1,6 @@
 """Ridge and logistic regression, with each target's penalty chosen by cross-validation."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,6 +16,8 @@ _LINEAR = Architecture("mlp", 1, 0, "relu")
 _ROWS_AN_INPUT = 100  # More would lower the error by under 1%, so they are used only while that is cheap.
 _USUAL_OUTPUTS, _MOST_CELLS = 200_000, 30_000_000
 _RATIO, _LEAST_PENALTY, _LEAST_CLASS_PENALTY = 4.0, 1e-7, 1e-3
+# Where classes barely overlap, the few rows that a fold gets wrong decide the penalty, and luck favours none at all.
+_USUAL_CLASS_PENALTY, _LEAN = 0.5, 0.5  # A unit normal prior on the weights, and how hard the choice leans towards it
 _WORSE = 1.02  # A loss this far above its best ends the search.
 _CLASS_CURVATURE = 0.1  # Typical of cross-entropy, where squared error has 1
 _CLASS_BIAS_PENALTY = 0.01  # Keeps a class that a fold lacks from minus infinity
@@ -77,11 +80,13 @@ class LinearFit(Part):
         problem, count = _Rotated(rows, folds), len(rows.targets)
         least = _LEAST_CLASS_PENALTY if problem.of_class.all() else _LEAST_PENALTY
         best, penalties = problem.z.new_full([count], torch.inf), problem.z.new_ones(count)
+        of_class = torch.tensor([bool(target.classes) for target in rows.targets])
         coefficients = chosen = problem.zeros
         penalty = 10.0 * len(problem.z)
         while penalty > least:
             coefficients = problem.solve(torch.full_like(penalties, penalty), coefficients)
-            better = (losses := problem.unseen_losses(coefficients)) < best
+            boldness = _LEAN * min(0, math.log(penalty / _USUAL_CLASS_PENALTY)) ** 2 / len(problem.z)
+            better = (losses := problem.unseen_losses(coefficients) + boldness * of_class) < best
             best, penalties = best.minimum(losses), penalties.masked_fill(better, penalty)
             chosen = torch.where(better[problem.owners], coefficients, chosen)
             penalty = 0 if (losses > _WORSE * best).all() else penalty / _RATIO

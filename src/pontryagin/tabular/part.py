@@ -13,6 +13,10 @@ from pontryagin.tabular.folds import Rows
 from pontryagin.tabular.scores import outputs_of
 from pontryagin.training.run import History
 
+# The finished mean errs less than one network did on its fold, and more than on rows that it has seen. As in Efron's
+# .632 estimate, a mix of the two stands for it.
+SEEN_SHARE = 0.2
+
 
 @dataclass
 class Part:

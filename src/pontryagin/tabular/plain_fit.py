@@ -3,10 +3,9 @@
 import torch
 from torch import nn
 
-from pontryagin.control.layers import find_affine_layers
+from pontryagin.compression.constrain import constrain
 from pontryagin.errors import InputError
 from pontryagin.maximisers.sets import WeightSet
-from pontryagin.models.constraints import confine
 from pontryagin.models.networks import Architecture, Standardise
 from pontryagin.tabular.folds import Rows
 from pontryagin.tabular.part import Part
@@ -29,13 +28,9 @@ def new_network(architecture: Architecture, x: torch.Tensor, outputs: int, seed:
 
 def constrain_network(network: nn.Module, weight_set: WeightSet) -> None:
     """The first and last layers lose the most accuracy for the least space, so they stay free if they are small."""
-    layers = find_affine_layers(network)
-    total = sum(layer.weight.numel() for layer in layers)
-    for layer in layers:
-        if layer in layers[1:-1] or layer.weight.numel() > _SMALL_SHARE * total:
-            if not weight_set.most_nonzero(layer.weight.numel()):
-                raise InputError("That `sparsity` would zero every weight of a layer. Lower it, or raise `width`.")
-            confine(layer, weight_set)
+    sizes = {name: tensor.numel() for name, tensor in network.named_parameters() if tensor.ndim > 1}
+    inner, small = list(sizes)[1:-1], _SMALL_SHARE * sum(sizes.values())
+    constrain(network, {name: weight_set for name, size in sizes.items() if name in inner or size > small})
 
 
 def fit_plain(rows: Rows, trainer: Trainer, validated: bool) -> Part:

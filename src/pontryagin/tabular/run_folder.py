@@ -14,7 +14,7 @@ from pontryagin.data.table import Spelling
 from pontryagin.errors import InputError
 from pontryagin.files import errors_naming, finite_json, replaced_atomically
 from pontryagin.models.networks import Architecture, Ensemble, count_outputs
-from pontryagin.models.packed import load_packed, packed_bytes
+from pontryagin.models.packed import float_size, load_packed, packed_bytes
 from pontryagin.tabular.memory import is_out_of_memory
 from pontryagin.tabular.run_record import HISTORY, RECORD, read_record, write_record
 from pontryagin.tabular.saved_run import SavedRun
@@ -39,6 +39,9 @@ def _write(content: bytes, path: Path) -> str:
 
 
 def write_run(run: SavedRun, folder: Path) -> None:
+    """Also adds the weights' size to the run's summary."""
+    weights = packed_bytes(run.model)
+    run.summary["bytes"] = {"stored": len(weights), "as_float": float_size(run.model)}
     members = zip(run.architectures, run.model.members, run.model.shares.tolist(), strict=True)
     uncertainty = run.uncertainty and safetensors.torch.save(run.uncertainty.state_dict())
     record = {
@@ -47,7 +50,7 @@ def write_run(run: SavedRun, folder: Path) -> None:
         "spelling": asdict(run.spelling),
         "encoding": run.encoding.as_json(),
         "calibrated": run.calibrated,
-        "weights_sha256": _write(packed_bytes(run.model), folder / _WEIGHTS),
+        "weights_sha256": _write(weights, folder / _WEIGHTS),
         "uncertainty_sha256": uncertainty and _write(uncertainty, folder / _UNCERTAINTY),
         "held_out_predictions": run.held_out_predictions,
     }

@@ -10,7 +10,7 @@ from pontryagin.files import finite_json, write_json
 from pontryagin.training.run import History
 
 FORMAT = "pontryagin-run"
-RUN_VERSION = 3
+RUN_VERSION = 4
 RECORD, HISTORY = "run.json", "history.json"
 _SUMMARY_KEYS = {"data", "recipe", "fingerprint", "chosen", "members", "scores", "bytes", "seconds"}
 _DATA_KEYS = {"path", "test", "sha256", "targets", "drop", "task"}
@@ -40,6 +40,8 @@ def read_record(folder: Path) -> tuple[dict[str, Any], list[History]]:
         raise ValueError("The record does not match its checksum.")
     if record["version"] < 3:
         _migrate_version_2(record)
+    if record["version"] < 4:  # They noted only a decimal comma.
+        record["encoding"]["decimal_point"] = record["spelling"]["decimal"] == "point"
     return record, histories
 
 

@@ -58,8 +58,7 @@ def _confusion(target: Target, actual: np.ndarray, predicted: np.ndarray) -> Sec
 
 def _errors(run: SavedRun, data: Split, kept: list[list[float]] | None) -> list[Section]:
     """`kept` are predictions for the first rows, which then stand in for the model's."""
-    outputs = run.encoding.split(outputs_of(run.model, data.x))
-    guesses: list[Any] = kept or [output.argmax(1) if output.shape[1] > 1 else output[:, 0] for output in outputs]
+    guesses: list[Any] = kept or run.encoding.guesses(outputs_of(run.model, data.x))
     sections = []
     for target, guess, actual in zip(run.encoding.targets, guesses, data.y[: len(guesses[0])].T, strict=True):
         if target.classes:

@@ -17,7 +17,6 @@ from pontryagin.data.table import Spelling
 from pontryagin.data.table_files import distinct_names
 from pontryagin.errors import InputError
 from pontryagin.models.networks import Architecture, Ensemble
-from pontryagin.models.packed import float_size, packed_bytes
 from pontryagin.tabular.recipe import Recipe
 from pontryagin.tabular.scores import held_out_scores, outputs_of
 from pontryagin.tabular.training import Trained
@@ -117,11 +116,10 @@ def finished_run(problem: Problem, recipe: Recipe, trained: Trained, spelling: S
         },
         **trained.summary,
         "scores": [asdict(score) for score in held_out_scores(problem, trained.test_outputs)],
-        "bytes": {"stored": len(packed_bytes(trained.model)), "as_float": float_size(trained.model)},
     }
     if trained.summary["learnt_held_out"]:
-        parts = encoding.split(trained.test_outputs[: _MOST_KEPT_PREDICTIONS // len(encoding.targets)])
-        kept = [(part.argmax(1) if part.shape[1] > 1 else part[:, 0]).tolist() for part in parts]
+        first = trained.test_outputs[: _MOST_KEPT_PREDICTIONS // len(encoding.targets)]
+        kept = [guess.tolist() for guess in encoding.guesses(first)]
     return SavedRun(
         trained.model, trained.architectures, trained.uncertainty, encoding, spelling, summary, trained.histories, kept
     )

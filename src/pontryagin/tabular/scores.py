@@ -13,23 +13,8 @@ from pontryagin.data.problem import Problem
 from pontryagin.data.targets import Target
 
 
-def target_loss(targets: list[Target]) -> Loss:
-    """The mean over targets of squared error or cross-entropy. y has a column for each target."""
-    if not any(target.classes for target in targets):
-        return F.mse_loss
-
-    def loss(output: Tensor, y: Tensor) -> Tensor:
-        parts = zip(targets, output.split([target.width for target in targets], 1), y.unbind(1), strict=True)
-        each = [
-            F.cross_entropy(z, v.long(), ignore_index=-2) if t.classes else F.mse_loss(z[:, 0], v) for t, z, v in parts
-        ]
-        return each[0] if len(each) == 1 else torch.stack(each).mean()
-
-    return loss
-
-
 def row_losses(targets: list[Target], output: Tensor, y: Tensor) -> Tensor:
-    """The same for each row and target apart: (..., outputs) and (..., targets) give (..., targets)."""
+    """Squared errors or cross-entropies: (..., outputs) and (..., targets) give (..., targets)."""
     if not any(target.classes for target in targets):
         return (output - y).square()
     y = y.expand(*output.shape[:-1], -1)
@@ -39,6 +24,13 @@ def row_losses(targets: list[Target], output: Tensor, y: Tensor) -> Tensor:
         for t, z, v in parts
     ]
     return torch.cat(each, -1)
+
+
+def target_loss(targets: list[Target]) -> Loss:
+    """Their mean. For numbers alone it is PyTorch's own function, which `fit` knows for a sum of squares."""
+    if not any(target.classes for target in targets):
+        return F.mse_loss
+    return lambda output, y: row_losses(targets, output, y).mean()
 
 
 def weighted_loss(targets: list[Target]) -> Loss:
@@ -79,13 +71,13 @@ def held_out_scores(problem: Problem, outputs: np.ndarray) -> list[Score]:
     if not len(outputs):
         return scores
     encoding = problem.encoding
-    for target, part, train, test in zip(
-        encoding.targets, encoding.split(outputs), problem.train.y.T, problem.test.y.T, strict=True
+    for target, guess, train, test in zip(
+        encoding.targets, encoding.guesses(outputs), problem.train.y.T, problem.test.y.T, strict=True
     ):
         if target.classes:
-            guesses = part.argmax(1), np.bincount(train.astype(int)).argmax()
-            scores.append(Score(target.name, "accuracy", *(float(np.mean(guess == test)) for guess in guesses)))
+            guesses = guess, np.bincount(train.astype(int)).argmax()
+            scores.append(Score(target.name, "accuracy", *(float(np.mean(own == test)) for own in guesses)))
         else:
-            errors = (float(np.sqrt(np.mean((guess - test) ** 2))) for guess in (part[:, 0], train.mean()))
+            errors = (float(np.sqrt(np.mean((own - test) ** 2))) for own in (guess, train.mean()))
             scores.append(Score(target.name, "rmse", *(target.scale * error for error in errors)))
     return scores

@@ -5,17 +5,18 @@ matter is switched off. MacKay's (1992) updates set each α and σ² from γ, th
 """
 
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Self
 
 import torch
 from torch import Tensor
-from torch.func import functional_call, grad, vmap
 from torch.nn.utils import parameters_to_vector
 
+from pontryagin.curvature.jacobian import jacobian_of
 from pontryagin.models.networks import Architecture
 from pontryagin.optim.coupled_emsa import CoupledEMSA
 from pontryagin.tabular.folds import Rows
-from pontryagin.tabular.part import Part
+from pontryagin.tabular.part import SEEN_SHARE, Part
 from pontryagin.training.run import Run
 
 MOST_INPUTS, MOST_TARGETS, FEWEST_ROWS = 40, 12, 8
@@ -26,6 +27,7 @@ _FIRST_NOISE, _LEAST_NOISE = 1e-3, 1e-14
 _LARGEST_CHANGE = 6.0  # Of an α in one round. Early in a fit, the evidence would prune what is not yet learnt.
 _SETTLED, _SETTLED_ROUNDS = 0.06, 2  # The change in the noise's variance
 _UNEXPLAINED = 0.6  # Of the target's variance
+_FEWEST_SPARE_ROWS = 5
 _STUCK = 8  # A network whose squared error is this many times the best one's is in a poor minimum.
 
 
@@ -34,6 +36,7 @@ class _Posterior:
 
     left_out: Tensor  # Each row's output as it would be had that row been left out, to first order
     error: float  # The mean squared error of those
+    spare: float  # The rows less the weights that they fix
 
     def __init__(self, architecture: Architecture, inputs: int) -> None:
         self.architecture, self.network = architecture, architecture.build((inputs,), 1).double()
@@ -60,22 +63,24 @@ class _Posterior:
                 with torch.no_grad():
                     errors = residuals()["rows"]
                 self.run.record(step=self.run.steps + 1, loss=float(errors.square().mean()), rho=optimizer.rho)
-            jacobian = self._jacobian(x) * roots[:, None]
+            outputs = self.network(x) * roots[:, None]
+            jacobian = jacobian_of([outputs], list(self.network.parameters()))[0].written_out()
             covariance = self._weigh_evidence(jacobian, errors)
             calm = calm + 1 if abs(self._noise / before - 1) < _SETTLED else 0
             if calm >= _SETTLED_ROUNDS:
                 break
         leverages = ((jacobian @ covariance) * jacobian).sum(1)
+        self.spare = len(x) - float(leverages.sum())
         errors = errors / (1 - leverages).clamp_min(1e-6)
         self.left_out, self.error = y + errors / roots, float(errors.square().mean())
 
+    @property
+    def judges_itself(self) -> bool:
+        """A network that passes through nearly all its rows has errors of 0, whatever the leverages make of them."""
+        return self.spare >= _FEWEST_SPARE_ROWS
+
     def _penalties(self) -> Tensor:
         return self._noise * self._alphas[self._groups]
-
-    def _jacobian(self, x: Tensor) -> Tensor:
-        weights = {name: tensor.detach() for name, tensor in self.network.named_parameters()}
-        slopes = vmap(grad(lambda own, row: functional_call(self.network, own, row)[0]), (None, 0))(weights, x)
-        return torch.cat([part.flatten(1) for part in slopes.values()], 1)
 
     @torch.no_grad()
     def _weigh_evidence(self, jacobian: Tensor, errors: Tensor) -> Tensor:
@@ -96,6 +101,7 @@ class _Posterior:
 @dataclass(kw_only=True)
 class SmoothFit(Part):
     posteriors: list[_Posterior] = field(default_factory=list)
+    fold_errors: list[float] = field(default_factory=list)  # Each network's mean squared error on its own fold
 
     @classmethod
     def begun(cls, rows: Rows, target: int) -> Self:
@@ -117,11 +123,15 @@ class SmoothFit(Part):
             fitting = rows[rows.folds != fold]
             posterior.fit(fitting[fitting.sample(_MOST_ROWS)], _ROUNDS)
         self.unseen = rows.out_of_fold([posterior.network for posterior in self.posteriors])
+        folds = [rows.folds == fold for fold in range(networks)]
+        self.fold_errors = [float(rows[own].losses(self.unseen[own])) for own in folds]
         self.unseen[~torch.isin(rows.folds, torch.tensor(self._keep_the_sound()))] = torch.nan
 
     def _keep_the_sound(self) -> list[int]:
-        least = min(posterior.error for posterior in self.posteriors)
-        sound = {fold: own for fold, own in enumerate(self.posteriors) if own.error <= _STUCK * least}
+        """Networks that cannot judge themselves stand or fall together, since one fold's few rows say little."""
+        others = [error for own, error in zip(self.posteriors, self.fold_errors, strict=True) if not own.judges_itself]
+        errors = [own.error if own.judges_itself else fmean(others) for own in self.posteriors]
+        sound = {fold: own for fold, own in enumerate(self.posteriors) if errors[fold] <= _STUCK * min(errors)}
         self.architectures = [own.architecture for own in sound.values()]
         self.networks = [own.network for own in sound.values()]
         self.histories = [own.run.history for own in sound.values()]
@@ -133,7 +143,10 @@ class SmoothFit(Part):
         sample = rows.sample(_MOST_ROWS)
         for posterior in self.posteriors:
             posterior.fit(rows[sample], _LAST_ROUNDS)
-        left_out = torch.stack([self.posteriors[fold].left_out for fold in self._keep_the_sound()]).mean(0)
-        earlier = sample < len(self.unseen)
+        sound = [self.posteriors[fold] for fold in self._keep_the_sound()]
+        if 2 * len(judges := [own for own in sound if own.judges_itself]) < len(sound):
+            self.refresh_unseen(rows, SEEN_SHARE)
+            return
+        left_out, earlier = torch.stack([own.left_out for own in judges]).mean(0), sample < len(self.unseen)
         self.refresh_unseen(rows, 1.0)  # Right for the rows outside the sample
         self.unseen[sample[earlier], 0] = left_out[earlier]

@@ -93,7 +93,8 @@ def _calibrated(model: Ensemble, parts: list[Part], shares: Tensor, judged: Rows
 def _described(part: Part, rows: Rows) -> str:
     if isinstance(part, LinearFit):
         return "linear"
-    kind = {"smooth": "smooth networks", "deep": "networks with embeddings", "plain": "networks"}[part.name]
+    networks = "network" + "s" * (len(part.networks) > 1)
+    kind = {"smooth": f"smooth {networks}", "deep": f"{networks} with embeddings", "plain": networks}[part.name]
     subject = f" for {rows.targets[part.target].name}" if part.target is not None and len(rows.targets) > 1 else ""
     first = part.architectures[0]
     return f"{len(part.networks)} {kind} ({first.kind} {first.width}×{first.depth}){subject}"

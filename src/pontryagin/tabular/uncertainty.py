@@ -22,6 +22,7 @@ _LEAST_NOVEL_SHARE = 0.02
 _DISAGREEMENT = 0.2  # About the variance of the members' mean, over that of one
 _ROUNDING = 1e-6  # What float32 inputs and weights add to an error
 _TAIL_FREEDOM = 4  # Of Student's t, so that a few large errors do not decide the fit
+_CHOICES = 3  # About how many numbers were fitted to the same errors: a penalty, the shares and the variance's shape
 _MOST_RATIOS = 500
 _ROWS_AT_ONCE = 8192
 
@@ -94,6 +95,7 @@ class Uncertainty(nn.Module):
 
         coefficients = minimise(objective, predicted.new_tensor([float(squares.median().log()), 0, 0, -1]))
         ratios, order = (squares / variance(coefficients)).sqrt().sort()
+        ratios = ratios * (1 + _CHOICES / len(y))  # Each choice flatters them by one part in n (Akaike 1970).
         # As in conformal prediction, the i-th of n ratios bounds a new one with probability i / (n + 1).
         levels = weights[order].cumsum(0) / weights.sum() * len(y) / (len(y) + 1)
         kept = torch.linspace(0, len(y) - 1, _MOST_RATIOS).round().long()

@@ -21,4 +21,4 @@ def usable_device(name: str) -> torch.device:
 
 def cpu_has_bfloat16() -> bool:
     """Where it does not, PyTorch emulates bfloat16 products at a fraction of float32's speed."""
-    return any(present for feature, present in torch.cpu.get_capabilities().items() if "bf16" in feature)
+    return torch.cpu._is_avx512_bf16_supported()  # The public `get_capabilities` would need PyTorch 2.11.
