@@ -21,7 +21,7 @@ test-oldest: $(BIN)/.installed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct --requirements pyproject.toml --extra onnx
 	$(BIN)/uv pip install --quiet --python .venv-oldest --editable . onnxruntime openpyxl pytest pytest-xdist
-	.venv-oldest/bin/pytest --quiet --numprocesses 2 --ignore tests/test_trainers.py
+	.venv-oldest/bin/pytest --quiet --numprocesses 2 --disable-warnings --ignore tests/test_trainers.py
 
 demo: $(BIN)/.installed
 	$(BIN)/python examples/digits.py

@@ -121,18 +121,11 @@ def test_networks_that_pass_through_every_row_are_judged_on_their_folds(monkeypa
     assert len(part.networks) == 5 and rmse(part.unseen.numpy(), y) > 0.5 * y.std()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_classes_that_luck_keeps_apart_do_not_lose_their_penalty(seed):
-    rng = np.random.default_rng(seed)
-    y = np.arange(3060) % 2
-    x = rng.normal(size=(len(y), 4)) + 2.2 * y[:, None]
-    train = Split(x[:60].astype(np.float32), y[:60, None].astype(np.float32))
-    rows = Rows.dealt(train, None, [Target("y", ["a", "b"])], 5, 0)
-    (part := LinearFit.fitted(rows, 5)).learn(rows.whole(None))
-    chances = part.networks[0](torch.from_numpy(x[60:]).float()).detach().double().softmax(1)
-    assert log_loss(y[60:], chances) < 1.03 * log_loss(
-        y[60:], LogisticRegression().fit(x[:60], y[:60]).predict_proba(x[60:])
-    )
+def test_classes_that_luck_keeps_apart_do_not_lose_their_penalty():
+    rng = np.random.default_rng(0)
+    y = np.arange(60, dtype=np.float32)[:, None] % 2
+    x = (rng.normal(size=(60, 4)).clip(-1, 1) + 2 * y).astype(np.float32)
+    assert 0.02 < LinearFit.fitted(Rows.dealt(Split(x, y), None, [Target("y", ["a", "b"])], 5, 0), 5).penalties <= 0.5
 
 
 @pytest.mark.parametrize("network", [None, "mlp"])

@@ -376,3 +376,12 @@ def test_durations(cells, seconds, read):
     table = read("took;n\n" + "".join(f"{cell};1\n" for cell in cells))
     assert table.kind("took") == "time"
     assert table.days("took")[0] * 86_400 == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind"),
+    [(["01234", "90210", "10001"], "category"), (["01", "02", "12"], "number"), (["100", "250", "500"], "number")],
+)
+def test_recurring_digits_with_a_zero_in_front_are_codes(cells, kind):
+    frame = pd.DataFrame({"place": cells * 20, "padded": [f"{n * n:05}" for n in range(60)], "y": np.arange(60) / 7})
+    assert [feature.kind for feature in load_problem(frame, Reading(), 0).encoding.features] == [kind, "number"]

@@ -14,7 +14,7 @@ from pontryagin.data.features import Feature
 from pontryagin.data.images import Images
 from pontryagin.data.pictures import Ranges
 from pontryagin.data.sources import Data
-from pontryagin.data.table import Spelling, Table
+from pontryagin.data.table import Spelling, Table, name_cells
 from pontryagin.data.targets import CLOCK, Target
 from pontryagin.errors import InputError
 
@@ -111,8 +111,7 @@ class Encoding:
                 continue
             if len(unseen := data.texts(column)[feature.codes(data, column) == UNSEEN_CODE]):
                 warnings.warn(
-                    f"{len(unseen):,} rows of {column!r} hold values that were rare or absent in training, "
-                    f"such as {unseen.iloc[0]!r}.",
+                    f"Column {column!r} holds {name_cells(unseen)}, rare or absent in training.",
                     stacklevel=3,
                 )
 
