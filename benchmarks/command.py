@@ -1,6 +1,8 @@
 """The command on its defaults: accuracy, time and memory, from its start to its exit.
 
 python benchmarks/command.py [letter] [mnist] [scale]
+
+`scale` takes about three minutes.
 """
 
 import json
@@ -18,6 +20,7 @@ from shared import DATA, save
 from pontryagin.report.text import median_and_range
 
 TABLES = DATA / "tables"
+SHAPES = ((1000, 10), (1_000_000, 20), (5000, 2000))
 
 
 def fit(*arguments):
@@ -57,14 +60,16 @@ def mnist():
 
 
 def scale():
+    """The noise is 0.1, and a linear fit scores 0.54."""
     results = {}
-    for rows, columns in ((1000, 10), (100_000, 20), (1_000_000, 20), (5000, 2000)):
+    for rows, columns in SHAPES:
         x = np.random.default_rng(0).normal(size=(rows, columns))
         x[:, -1] = np.sin(x[:, 0] * x[:, 1]) + x[:, 2] + 0.1 * x[:, -1]
         with tempfile.TemporaryDirectory() as folder:
             np.savetxt(file := Path(folder, "table.csv"), x, "%.6f", ",")
             del x
-            results[rows] = report(f"{rows:,} × {columns:,}", [fit(file)])
+            name = f"{rows:,} × {columns:,}"
+            results[name] = report(name, [fit(file, "--seed", seed) for seed in range(3)])
     return results
 
 

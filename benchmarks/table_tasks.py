@@ -115,6 +115,11 @@ SIMULATORS = {
 }
 
 
+def ten_rows(name, seed):
+    task = simulator_runs(name, 10, seed) if name in SIMULATORS else real_table(name, seed)
+    return task._replace(x=task.x[:10], y=task.y[:10])
+
+
 def simulator_runs(name, rows, seed):
     function, low, high = SIMULATORS[name]
     x = np.random.default_rng([seed, rows]).uniform(low, high, (rows + MOST_TEST_ROWS, len(low)))

@@ -19,12 +19,24 @@ import torch
 from shared import RESULTS, save
 from sklearn.metrics import log_loss, root_mean_squared_error
 from table_methods import METHODS
-from table_tasks import KEPT_OUT, SIMULATORS, SIZES, TUNED_ON, real_table, simulator_runs
+from table_tasks import KEPT_OUT, SIMULATORS, SIZES, TUNED_ON, real_table, simulator_runs, ten_rows
 from threadpoolctl import threadpool_limits
 
 REAL = {name: partial(real_table, name) for name in TUNED_ON | KEPT_OUT}
 SIMULATED = {f"{name} {rows}": partial(simulator_runs, name, rows) for name in SIMULATORS for rows in SIZES}
-ON_SIMULATORS = ("pontryagin", "linear", "gaussian_process")
+REGRESSIONS = [name for name, (_, _, classifies) in (TUNED_ON | KEPT_OUT).items() if not classifies]
+TINY = {f"{name} 10": partial(ten_rows, name) for name in (*REGRESSIONS, *SIMULATORS)}
+TASKS = REAL | SIMULATED | TINY
+
+
+def methods_for(name):
+    return (
+        METHODS
+        if name in REAL
+        else ("pontryagin", "linear", "gaussian_process")
+        if name in SIMULATED
+        else ("pontryagin",)
+    )
 
 
 def measure(method, task):
@@ -61,7 +73,7 @@ def summarise(results):
         ratios = (errors["pontryagin"] / errors["gaussian_process"]).reindex(names)
         print(f"{rows} runs: error over the Gaussian process's {np.exp(np.log(ratios).mean()):.2f}", end=" ")
         print(f"({ratios.min():.2f} to {ratios.max():.2f}); seconds {seconds.reindex(names).mean().dropna().to_dict()}")
-    for title, names in (("real tables", REAL), ("simulators", SIMULATED)):
+    for title, names in (("real tables", REAL), ("simulators", SIMULATED), ("ten rows", TINY)):
         covered = frame["coverage"].groupby(level=0).mean().reindex(names).dropna()
         print(
             f"90% intervals on {title}: mean {covered.mean():.1%}, {covered.min():.1%} to {covered.max():.1%};", end=" "
@@ -74,14 +86,14 @@ def main():
     parser.add_argument("--splits", type=int, default=1)
     parser.add_argument("--methods", nargs="*", default=METHODS, choices=METHODS)
     parser.add_argument("--again", nargs="*", default=(), choices=METHODS)
-    parser.add_argument("--tables", nargs="*", default=[*REAL, *SIMULATED])
+    parser.add_argument("--tables", nargs="*", default=TASKS)
     options, file = parser.parse_args(), RESULTS / "tables.json"
     results = json.loads(file.read_bytes())["results"] if file.exists() else {}
     for name in options.tables:
         for split in range(options.splits):
-            for method in (method for method in options.methods if name in REAL or method in ON_SIMULATORS):
+            for method in (method for method in options.methods if method in methods_for(name)):
                 if (key := f"{name}/{method}/{split}") not in results or method in options.again:
-                    results[key] = measure(method, (REAL | SIMULATED)[name](split))
+                    results[key] = measure(method, TASKS[name](split))
                     print(key, results[key], flush=True)
                     save("tables", results)
     summarise(results)
