@@ -20,7 +20,7 @@ test-oldest: $(BIN)/.installed
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct --requirements pyproject.toml --extra onnx
-	$(BIN)/uv pip install --quiet --python .venv-oldest --editable . onnxruntime openpyxl pytest pytest-xdist
+	$(BIN)/uv pip install --quiet --python .venv-oldest --editable . onnxruntime openpyxl pytest pytest-xdist setuptools
 	.venv-oldest/bin/pytest --quiet --numprocesses 2 --disable-warnings --ignore tests/test_trainers.py
 
 demo: $(BIN)/.installed

@@ -85,7 +85,7 @@ def test_a_convolution_is_a_dense_layer_on_its_patches():
 
 
 def test_a_language_model_whose_padding_does_not_count():
-    import transformers
+    transformers = pytest.importorskip("transformers")
 
     sizes = {"vocab_size": 20, "n_embd": 16, "n_layer": 2, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
     model, tokens = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)), torch.randint(20, (32, 8))

@@ -15,7 +15,6 @@ from torch import nn
 import pontryagin as pt
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="PyTorch 2.10 brought devices that are written in Python")
 def test_a_second_device_with_no_float64():
     program = Path(__file__).with_name("device_program.py")
     done = subprocess.run([sys.executable, "-m", "pytest", "-q", program], capture_output=True, text=True, timeout=240)

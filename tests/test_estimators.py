@@ -17,6 +17,7 @@ from sklearn.utils.estimator_checks import check_estimator
 import pontryagin as pt
 from pontryagin.data.problem import Split
 from pontryagin.data.targets import Target
+from pontryagin.models.networks import Architecture
 from pontryagin.sklearn import PontryaginClassifier, PontryaginRegressor
 from pontryagin.tabular import smooth_fit
 from pontryagin.tabular.folds import Rows
@@ -121,6 +122,15 @@ def test_networks_that_pass_through_every_row_are_judged_on_their_folds(monkeypa
     assert len(part.networks) == 5 and rmse(part.unseen.numpy(), y) > 0.5 * y.std()
 
 
+def test_a_lone_sound_network_keeps_the_next_best_to_disagree_with():
+    posteriors = [smooth_fit._Posterior(Architecture("mlp", 2, 1, "tanh"), 1) for _ in range(3)]
+    for posterior, error in zip(posteriors, (1000.0, 1.0, 99.0), strict=True):
+        posterior.error, posterior.spare = error, 50
+    part = smooth_fit.SmoothFit("smooth", [], [], torch.empty(0), posteriors=posteriors, fold_errors=[1.0] * 3)
+    assert part._keep_the_sound() == [1] and part.networks == [posteriors[1].network, posteriors[2].network]
+    assert part.portions.tolist() == pytest.approx([0.99, 0.01])
+
+
 def test_classes_that_luck_keeps_apart_do_not_lose_their_penalty():
     rng = np.random.default_rng(0)
     y = np.arange(60, dtype=np.float32)[:, None] % 2
@@ -198,7 +208,7 @@ def linear_table():
 
 
 @pytest.mark.parametrize(("fitted", "given"), [([0, 1, 2], [2, 1, 0]), ([2, 1, 0], [0, 1, 2]), ([0, 2], [0, 1, 2])])
-def test_columns_that_are_named_by_numbers_go_by_name(fitted, given):
+def test_columns_that_are_named_by_numbers_go_by_name(fitted, given, no_smooth):
     frame = pd.DataFrame(linear_table()[0])
     y = frame[0] + 3 * frame[2]
     model = PontryaginRegressor().fit(frame[fitted], y)
@@ -207,14 +217,14 @@ def test_columns_that_are_named_by_numbers_go_by_name(fitted, given):
     np.testing.assert_allclose(model.run_.predict(frame[[2, 1, 0]]).y, y, atol=0.01)
 
 
-def test_an_array_with_a_constant_column_is_predicted():
+def test_an_array_with_a_constant_column_is_predicted(no_smooth):
     x, y = linear_table()
     x = np.c_[np.ones(len(x)), x]
     np.testing.assert_allclose(PontryaginRegressor().fit(x, y).predict(x), y, atol=0.01)
 
 
 @pytest.mark.parametrize("names", [["a+b", "a-b", "c"], ["x", "X", "c"]])
-def test_a_column_does_not_stand_in_for_one_that_is_spelled_alike(names):
+def test_a_column_does_not_stand_in_for_one_that_is_spelled_alike(names, no_smooth):
     x, y = linear_table()
     model = PontryaginRegressor().fit(frame := pd.DataFrame(x, columns=names), y)
     np.testing.assert_allclose(model.predict(frame.rename(columns={"c": "C"})), y, atol=0.01)
@@ -227,14 +237,14 @@ def test_a_column_does_not_stand_in_for_one_that_is_spelled_alike(names):
     [["NA", "EU", "APAC"], ["NA", "EU", "Asia"], pd.to_timedelta([0, 12, 24], "h"), np.float32([-999.9, 1, 2])],
     ids=["NA as a code", "NA as a gap", "durations", "a marker in float32"],
 )
-def test_a_row_is_read_alike_whatever_rows_are_beside_it(cells):
+def test_a_row_is_read_alike_whatever_rows_are_beside_it(cells, no_smooth):
     x, y = pd.DataFrame({"cell": np.tile(cells, 8)}), np.tile([0.0, 1, 2], 8)
     model = PontryaginRegressor(missing=-999.9).fit(x, y)
     for rows in (1, 2, 3):
         np.testing.assert_allclose(model.predict(x[:rows]), y[:rows], atol=0.01)
 
 
-def test_what_would_be_lost_is_named():
+def test_what_would_be_lost_is_named(no_smooth):
     x, y = linear_table()
     with pytest.warns(UserWarning, match="Left out .*: 'dose'"):
         PontryaginRegressor().fit(pd.DataFrame({"dose": range(len(y)), "size": y}), y)

@@ -226,6 +226,7 @@ def test_a_model_that_owns_its_optimizer_can_be_copied(make):
     assert torch.equal(flat(model), before)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="PyTorch 2.10 compiles each hooked block anew")
 def test_blocks_compiled_one_by_one_share_a_graph():
     torch.compiler.reset()
     optimizer = pt.FastEMSA(model := pt.resnet_mlp(4, 1, 8, 11))

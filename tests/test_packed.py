@@ -52,7 +52,7 @@ def test_a_plain_model_takes_the_saved_sets(weight_set, path):
 
 
 def test_tied_weights_buffers_and_transposed_layers(path):
-    from transformers.pytorch_utils import Conv1D
+    Conv1D = pytest.importorskip("transformers.pytorch_utils").Conv1D
 
     def network():
         parts = {"embed": nn.Embedding(9, 6), "dense": Conv1D(6, 11), "norm": nn.BatchNorm1d(6)}

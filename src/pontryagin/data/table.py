@@ -200,7 +200,7 @@ class Table:
     def _may_hold_thousands(self, plain: pd.Series) -> bool:
         if not cells.all_match(plain, r"[+-]?(?:\d{1,3}|[1-9]\d{0,2}\.\d{3})"):
             return False
-        return "comma" in (self._proven_decimals or {self.usual_decimal})
+        return "comma" in (self._proven_decimals or [self.usual_decimal])
 
     def _likely_decimal(self, name: str, marked: pd.Series) -> Decimal:
         """For cells such as 1,234: the file's other columns decide, and then the data that a run was fitted on."""

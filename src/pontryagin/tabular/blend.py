@@ -60,6 +60,6 @@ def blended_unseen(parts: list[Part], shares: Tensor, rows: Rows, target: int) -
 
 
 def as_ensemble(parts: list[Part], shares: Tensor, rows: Rows) -> Ensemble:
-    sizes = torch.tensor([len(part.networks) for part in parts])
-    each = (shares / sizes[:, None]).repeat_interleave(sizes, 0).repeat_interleave(torch.tensor(rows.widths), 1)
+    each = torch.cat([part.portions[:, None] * own for part, own in zip(parts, shares, strict=True)])
+    each = each.repeat_interleave(torch.tensor(rows.widths), 1)
     return copy.deepcopy(Ensemble([network for part in parts for network in part.networks], each)).float().eval()

@@ -30,6 +30,12 @@ class Part:
     unseen: Tensor
     histories: list[History] = field(default_factory=list)
     target: int | None = None
+    says: list[float] | None = None  # How much each network counts, if not all alike
+
+    @property
+    def portions(self) -> Tensor:
+        says = torch.tensor(self.says or [1.0] * len(self.networks), dtype=torch.float64)
+        return says / says.sum()
 
     def learn(self, rows: Rows) -> None:
         """Once all is chosen, carry on with `rows`: those of before with no fold kept out, and maybe more below."""
@@ -37,7 +43,7 @@ class Part:
     def refresh_unseen(self, rows: Rows, share: float) -> None:
         """Move `unseen` by that share towards what the networks now give together."""
         judged = self.unseen.isfinite().all(1).nonzero()[:, 0]
-        now = np.mean([outputs_of(network, rows.x[judged].numpy()) for network in self.networks], 0)
+        now = np.average([outputs_of(network, rows.x[judged].numpy()) for network in self.networks], 0, self.says)
         self.unseen[judged] = self.unseen[judged].lerp(torch.from_numpy(now).double(), share)
 
 

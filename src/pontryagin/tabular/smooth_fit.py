@@ -131,11 +131,16 @@ class SmoothFit(Part):
         """Networks that cannot judge themselves stand or fall together, since one fold's few rows say little."""
         others = [error for own, error in zip(self.posteriors, self.fold_errors, strict=True) if not own.judges_itself]
         errors = [own.error if own.judges_itself else fmean(others) for own in self.posteriors]
-        sound = {fold: own for fold, own in enumerate(self.posteriors) if errors[fold] <= _STUCK * min(errors)}
-        self.architectures = [own.architecture for own in sound.values()]
-        self.networks = [own.network for own in sound.values()]
-        self.histories = [own.run.history for own in sound.values()]
-        return list(sound)
+        sound = [fold for fold, error in enumerate(errors) if error <= _STUCK * min(errors)]
+        says = dict.fromkeys(sound, 1.0)
+        # One network cannot disagree with itself, and disagreement is what widens the intervals where rows are few.
+        if len(sound) == 1 < len(errors):
+            second = sorted(range(len(errors)), key=errors.__getitem__)[1]
+            says[second] = min(errors) / errors[second]
+        kept, self.says = [self.posteriors[fold] for fold in says], list(says.values())
+        self.architectures, self.networks = [own.architecture for own in kept], [own.network for own in kept]
+        self.histories = [own.run.history for own in kept]
+        return sound
 
     def learn(self, rows: Rows) -> None:
         """On clean data, the mean of the refitted networks errs several times less than one did on its fold."""

@@ -14,9 +14,11 @@ def progress_bar(label: str | None) -> Iterator[Callable[[float, float], None]]:
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
     console = Console(stderr=True)
+    if not (console.is_terminal or console.is_jupyter):
+        yield lambda *_: None
+        return
     text = TextColumn("{task.description}", markup=False)
     columns = text, BarColumn(), TaskProgressColumn(), TextColumn("loss {task.fields[loss]:.4g}"), TimeRemainingColumn()
-    hidden = not (console.is_terminal or console.is_jupyter)
-    with Progress(*columns, console=console, transient=True, disable=hidden, refresh_per_second=4) as bar:
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
         task = bar.add_task(label, total=1, loss=float("nan"))
         yield lambda share, loss: bar.update(task, completed=share, loss=loss)
