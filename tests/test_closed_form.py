@@ -49,7 +49,7 @@ def test_direction_solves_the_penalised_problem(outputs, inputs, epsilon):
     exact = torch.linalg.solve(
         torch.autograd.functional.hessian(penalties, torch.zeros(slope.numel())), slope.flatten()
     )
-    direction, square = maximise(slope[None].clone(), left, right, False, torch.empty_like(slope[None]))
+    direction, square = maximise(slope[None].clone(), left, right, None, torch.empty_like(slope[None]))
     torch.testing.assert_close(F.normalize(direction.flatten(), dim=0), F.normalize(exact, dim=0))
     torch.testing.assert_close(square.squeeze(), (direction[0] @ (a + epsilon * s) @ direction[0].T).trace())
 
@@ -62,7 +62,7 @@ def test_the_spectral_direction_flattens_the_singular_values_in_whitened_coordin
     u, _, vh = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     before = torch.tensor([1, 0.3, 0.1])
     slope = (roots[0] @ u @ before.diag() @ vh @ roots[1].T)[None]
-    direction, square = maximise(slope, left, right, True, torch.empty_like(slope))
+    direction, square = maximise(slope, left, right, torch.ones(1, 1, 1), torch.empty_like(slope))
     core = u.T @ roots[0].T @ direction[0] @ roots[1] @ vh.T
     after = before * (1 - 0.85 * before**2 / before.square().norm())
     torch.testing.assert_close(core / core.norm(), after.diag() / after.norm())
@@ -193,6 +193,6 @@ def test_stacked_layers_move_as_they_would_alone():
             optimizer.zero_grad()
             F.mse_loss(model(x), x[:, :1].sin()).backward()
             optimizer.step()
-        assert len(optimizer._arrangement.rules) == (6 if separate else 3)
+        assert len(optimizer._arrangement.rules) == (6 if separate else 1)
         ends.append(flat(model))
     torch.testing.assert_close(*ends)

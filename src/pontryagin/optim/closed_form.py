@@ -88,6 +88,10 @@ class ClosedForm(Rule):
         """Whether a layer has yet to meet a sampled step."""
         return not all(state["samplings"] or state["feedings"] for state in self.states)
 
+    @property
+    def from_rows(self) -> bool:
+        return all(state["samplings"] for state in self.states)
+
     def slots_of(self, layer: AffineLayer) -> slice:
         start = self.layers.index(layer) * self.layout.groups
         return slice(start, start + self.layout.groups)
@@ -159,7 +163,7 @@ class ClosedForm(Rule):
             self.costates.absorb(self.costates.unit(costates), rates)
         # A wide layer is spared the mix, which costs more than a step.
         mix = _MIX if stride.control.steps and not (self.layout.inputs.rank or self.layout.outputs.rank) else 0.0
-        if mix or not all(state["samplings"] for state in self.states):
+        if mix or not self.from_rows:
             self._feed(stride, mix)
 
     def dampings(self, stride: Stride) -> list[Tensor]:
@@ -192,7 +196,7 @@ class ClosedForm(Rule):
     def move(self, stride: Stride, share: float) -> None:
         """Move each layer's output by the radius times its reach, in root mean square."""
         group, workspace = self.group, self._workspace
-        if stride.feeding and not (self.unmeasured or all(state["samplings"] for state in self.states)):
+        if stride.feeding and not (self.from_rows or self.unmeasured):
             self._feed(stride, 0.0)
         momentum = group["momentum"] ** (stride.forgetting * share)
         gradient, (_, spare, moving) = workspace.gradient(keep=False), workspace.buffers

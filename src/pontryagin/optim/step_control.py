@@ -22,11 +22,13 @@ _LEAST_TRUST = 2.0**-12
 _HARM, _HARM_WITH_DERIVATIVES = math.log(3), math.log(27)
 _FAST_RAMP, _RAMP, _RAMP_FROM = 3.0, 1.7, 1 / 16  # Of the trust, in one step, below and above the third
 _STALLED = 0.1  # The least fall in the energy's logarithm that counts
+_PATIENCE = 0.25  # Of the steps so far: an older run falls more slowly, and is given longer.
 _HARM_CUT, _OSCILLATION_CUT, _REGROWTH = 0.25, 0.7, 1.1
 
 _AVERAGING, _HARD_AVERAGING = 0.25, 0.3  # Of the moments, and of the hardest rows' energy, in one sampling
 _FULL_BATCH = 64
 _MEMORISING_ONSET = 250  # Steps until it is damped in full, for a layer with as many inputs as the batch has rows
+_LARGE_BATCH, _NOISY, _BOLDNESS_ONSET = 512, 0.5, 60  # The rows, the share left to do and the steps for full boldness
 _LONGEST_INTERVAL = 31  # A prime, so that a branch that runs on every second or third step is seen
 _FEEDING_INTERVAL = 3
 
@@ -59,6 +61,8 @@ class Control(NamedTuple):
     first_raw_energy: float = -math.inf
     trust: float = 2 * _LEAST_TRUST
     starting: bool = True
+    lowest_progress: float = 1.0
+    fell_at: int = 0  # The step at which the progress last fell below that by enough to count
 
     @property
     def sampling(self) -> bool:
@@ -88,6 +92,13 @@ class Control(NamedTuple):
     @property
     def forgetting(self) -> float:
         return max(_LEAST_FORGETTING, self.left_to_do**_FORGETTING_POWER)
+
+    @property
+    def boldness(self) -> float:
+        """From 0 to 1. A large batch bears a longer step, but what one stirs up would spoil a precise fit for good."""
+        return (
+            min(1, self.rows / _LARGE_BATCH) * min(1, self.left_to_do / _NOISY) * min(1, self.steps / _BOLDNESS_ONSET)
+        )
 
     def memorising_by(self, inputs: int) -> float:
         """It takes a while to do harm, and less for a layer with many inputs beside the batch's rows."""
@@ -136,7 +147,8 @@ def _with_trust(state: Control, readings: Readings) -> Control:
         factor = 1
     elif readings.agreement < _OSCILLATING:
         stalled = readings.energy > min(state.energies, default=math.inf) - _STALLED
-        factor = _OSCILLATION_CUT if stalled and state.progress > _PRECISE else 1
+        overdue = state.steps - state.fell_at > _PATIENCE * state.steps
+        factor = _OSCILLATION_CUT if stalled and overdue and state.progress > _PRECISE else 1
     else:
         factor = _REGROWTH
     trust = min(1.0, max(_LEAST_TRUST, state.trust * factor))
@@ -151,6 +163,8 @@ def _with_progress(state: Control, readings: Readings) -> Control:
     # Overshooting raises the energy, and a radius that followed it up would overshoot further.
     ceiling = state.progress * (_STEADY_RISE if readings.agreement > _STEADY else _SLOW_RISE)
     progress = min(ceiling, max(_LEAST_PROGRESS, math.exp(min(0.0, level - peak))))
+    if progress < state.lowest_progress * math.exp(-_STALLED):
+        state = state._replace(lowest_progress=progress, fell_at=state.steps)
     hardest = min(readings.energy, max(level, peak)) + readings.concentration
     hard_peak = max(state.hard_peak, hardest) if state.steps else state.hard_peak
     hard_level = state.hard_level + _HARD_AVERAGING * (math.exp(min(0.0, hardest - hard_peak)) - state.hard_level)
