@@ -86,7 +86,7 @@ def test_the_packed_projection_has_one_quota_and_spends_it_on_the_larger_inputs(
     [
         ("self", pt.Binary(), lambda model: model),
         ("cross", pt.Sparse(0.5), lambda model: model),
-        ("separate", pt.Ternary(0.3), lambda model: model.parameters()),
+        ("separate", pt.Integer(4), lambda model: model.parameters()),
     ],
 )
 def test_the_projections_alone_learn_within_their_set(form, weight_set, given):
@@ -103,6 +103,19 @@ def test_the_projections_alone_learn_within_their_set(form, weight_set, given):
     for weight, before in zip(weights.values(), signs, strict=True):
         assert_in(weight_set, weight)
         assert not torch.equal(weight.sign(), before)
+
+
+@pytest.mark.usefixtures("float64")
+def test_separate_projections_train_as_plain_layers_do():
+    model, x = Attending("separate", bias=False), tokens()
+    plain = Plain(model)
+    start = pt.constrain(model, {"*_proj_weight": pt.Ternary(0.3)}).attention.v_proj_weight.sign()
+    for each in (model, pt.constrain(plain, {"attention.[012]": pt.Ternary(0.3)})):
+        for name, parameter in each.named_parameters():
+            parameter.requires_grad_(name.endswith(("_proj_weight", "0.weight", "1.weight", "2.weight", "head.weight")))
+        train(each, pt.FastEMSA(each), x, x[..., :3], 40)
+    assert_same(Plain(model), plain, 1e-6)
+    assert not torch.equal(model.attention.v_proj_weight.sign(), start)
 
 
 def test_training_measures_the_inputs_of_self_attention():
