@@ -1,10 +1,13 @@
 """The Jacobian from states and costates against autograd's, and the solves with it against dense algebra."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
 
 from pontryagin.control.terms import as_terms
+from pontryagin.curvature import columns
 from pontryagin.curvature.columns import Jacobian
 from pontryagin.curvature.damped import DampedSystem, rows_that_fit
 from pontryagin.curvature.jacobian import jacobian_of
@@ -97,12 +100,16 @@ def test_the_jacobian_is_autograds(case):
     assert passes == 1 or case != "coefficient"
 
 
-def test_a_wide_layers_columns_are_used_without_being_written_out():
+def test_a_wide_layers_columns_are_used_without_being_written_out(monkeypatch):
+    monkeypatch.setattr("pontryagin.curvature.jacobian._MOST_WRITTEN", 0)
+    monkeypatch.setattr(columns, "_COLUMNS_AT_ONCE", 150)
+    monkeypatch.setattr(columns, "_BLOCK_ROWS", 8)
     model = nn.Sequential(nn.Linear(1, 20), nn.Tanh(), nn.Linear(20, 24), nn.Tanh(), nn.Linear(24, 2))
-    x, parameters = torch.randn(150, 1, requires_grad=True), list(model.parameters())
-    terms = [slope(model(x)[:, 0], x), model(x[:9])]
+    x, parameters = torch.randn(30, 1, requires_grad=True), list(model.parameters())
+    first = slope(model(x)[:, 0], x)  # Pairs of these strips take each route to their products.
+    terms = [first, slope(first, x), torch.cat([first, model(x)], 1), model(x[:9]), model[0](x)[:, :1]]
     (found, _), truth = jacobian_of(terms, parameters), row_by_row(terms, parameters)
-    assert [outer.size for outer in found.outers] == [20 * 24, 24 * 2]
+    assert [outer.size for outer in found.outers] == [20 * 24]
     scales, move = torch.randn(len(truth)), torch.randn(truth.shape[1])
     found.scale_rows(scales)
     truth *= scales[:, None]
@@ -146,6 +153,11 @@ def test_the_inverse_and_what_is_read_from_it(shape):
     )
     system.factorise(rho)
     torch.testing.assert_close(system.precondition(gradient), inverse @ gradient)
+    residual, covariance = torch.randn(shape[0]), jacobian @ jacobian.T + rho * torch.eye(shape[0])
+    variance = residual @ torch.linalg.solve(covariance, residual) / len(residual)
+    density = torch.distributions.MultivariateNormal(0 * residual, variance * covariance).log_prob(residual)
+    constant = math.log(2 * math.pi * math.e / len(residual)) / 2
+    torch.testing.assert_close(system.surprise(residual) + constant, -density / len(residual))
     torch.testing.assert_close(system.leverages(), (jacobian @ inverse @ jacobian.T).diagonal())
     torch.testing.assert_close(
         system.sensitivity(2), (inverse[2] @ jacobian.T, (inverse @ jacobian.T @ jacobian)[2, 2])

@@ -18,7 +18,9 @@ import pontryagin as pt
 from pontryagin.control.precision import Widening
 from pontryagin.errors import InputError
 from pontryagin.training import solver
-from pontryagin.training.collocation import PointCount, Survey, pick
+from pontryagin.training.collocation import Survey
+from pontryagin.training.sampling import PointCount, pick
+from pontryagin.training.sharpening import sharpen
 from pontryagin.training.storage import load_checkpoint
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -79,6 +81,81 @@ def test_only_a_residual_that_is_out_of_reach_gets_a_warm_start():
         assert run.history["method"] == [first, "coupled-emsa"]
 
 
+@pytest.mark.parametrize(("frequency", "gains"), [(1, {1, 2}), (25, {8, 16})])
+def test_input_layers_are_scaled_to_the_waves_of_the_residual(frequency, gains):
+    model, x = network(16), (2 * unit_interval(128) - 1).requires_grad_()
+    before = copy.deepcopy(model)
+    sharpen(pt.CoupledEMSA(model), lambda: {"": slope(slope(model(x), x), x) - frequency**2 * (frequency * x).sin()})
+    assert {gain for gain in gains if torch.equal(model[0].weight, gain * before[0].weight)}
+    assert same_weights(model[2:], before[2:])
+    assert not model[0]._forward_pre_hooks
+
+
+def largest_gap(model, truth):
+    x = torch.linspace(0, 1, 200)[:, None]
+    return (model(x) - truth(x)).abs().max().item()
+
+
+def many_rows(model, x, y):
+    points, end = x.clone().requires_grad_(), torch.zeros(1, 1)
+    return {
+        "table": lambda: (model(x) - y) / y.std(),
+        "equation": lambda: {"law": slope(model(points), points) - 2 * (2 * x).cos(), "start": model(end)},
+        "a length that is written out": lambda: model(x).reshape(3000) - y[:, 0],
+    }
+
+
+@pytest.mark.parametrize("case", ["table", "equation", "a length that is written out"])
+def test_a_step_takes_a_part_of_many_fixed_rows(case):
+    model, x = network(), unit_interval(3000)
+    computed = []
+    model[2].register_forward_hook(lambda _, __, output: computed.append(len(output)))
+    run = pt.solve(model, many_rows(model, x, (2 * x).sin())[case], tolerance=1e-6, steps=60)
+    assert max(filter(None, run.history["rows"])) < 300
+    assert (computed.count(3000) == 2) == (case != "a length that is written out")  # At the start, and for the report
+    assert largest_gap(model, lambda x: (2 * x).sin()) < 2e-5
+
+
+def test_rows_that_are_tied_together_are_all_computed():
+    model, x = nn.Linear(1, 1), unit_interval(3000)
+    y, computed = 3 * x + 1, []
+    model.register_forward_hook(lambda _, __, output: computed.append(len(output)))
+    pt.solve(model, lambda: (u := model(x)) - u.mean() - (y - y.mean()), tolerance=1e-9)
+    assert computed.count(3000) == len(computed) - 1
+    assert model.weight.item() == pytest.approx(3)
+
+
+def test_parts_of_noisy_rows_end_at_the_least_squares_of_them_all():
+    model, x = nn.Linear(4, 1), torch.randn(3000, 4)
+    y = x.sum(1, keepdim=True) + torch.randn(3000, 1)
+    run = pt.solve(model, lambda: model(x) - y, steps=200)
+    truth = torch.linalg.lstsq(torch.cat([x, torch.ones(3000, 1)], 1), y).solution[:, 0]
+    assert (run.stop_reason, run.history["rows"][1], run.history["rows"][-1]) == ("converged", 128, 3000)
+    torch.testing.assert_close(torch.cat([model.weight[0], model.bias]), truth)
+
+
+def test_a_long_condition_beside_fresh_points_resumes_exactly(tmp_path):
+    model, x = network(), unit_interval(2500) / 10
+    whole, fresh = copy.deepcopy(model), copy.deepcopy(model)
+
+    def solve(model, **options):
+        def residuals(t):
+            return {
+                "law": slope(model(t), t) - t.cos(),
+                "early": model(x) - x.sin(),
+                "few": model(x[:300]) - x[:300].sin(),
+            }
+
+        torch.manual_seed(1)
+        return pt.solve(model, residuals, points=unit_interval, **options)
+
+    assert max(solve(whole, steps=12).history["rows"]) == 3 * 128
+    solve(model, steps=5, checkpoint=tmp_path / "solve.ckpt")
+    solve(fresh, steps=12, checkpoint=tmp_path / "solve.ckpt")
+    assert same_weights(fresh, whole)
+    assert largest_gap(whole, torch.sin) < 1e-4
+
+
 def test_one_term_on_fresh_points_is_minimised_as_it_stands():
     c = nn.Parameter(torch.tensor(1.0))
     pt.solve(c, lambda x: c * x**4 - 1, points=unit_interval, steps=40)
@@ -92,6 +169,15 @@ def test_a_float32_program_gets_full_accuracy_and_is_told_how_to_keep_it():
         solve_oscillator(model, tolerance=1e-10, steps=50)
     assert error(model) < 1e-8
     assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.parametrize("built_beforehand", [False, True])
+def test_a_derivative_at_float32_points_is_whole_and_not_rounded(built_beforehand):
+    x = torch.tensor([[1.0], [2.0]], dtype=torch.float32, requires_grad=True)
+    square = x * x
+    with Widening():
+        found = slope(x[:, :1] / 3 + (square if built_beforehand else x * x), x)
+    assert found[:, 0].tolist() == pytest.approx([7 / 3, 13 / 3], rel=1e-6 if built_beforehand else 1e-15)
 
 
 def test_widening_keeps_writes_views_and_gradients_on_the_original():
@@ -309,3 +395,13 @@ def test_a_released_checkpoint_carries_on(tmp_path):
     assert run.history["loss"][:5] == then
     assert max(run.history["loss"][5:]) < 2 * then[-1]
     assert run.coefficients["rate"].item() == pytest.approx(2, rel=1e-4)
+
+
+def test_a_released_checkpoint_of_whole_rows_carries_on(tmp_path):
+    path = shutil.copy(Path(__file__).parent / "released" / "solve-rows.safetensors", tmp_path)
+    model, x = nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1)), torch.linspace(0, 1, 1100)[:, None]
+    then = load_checkpoint(path)["solve"]["run"]["history"]["loss"]
+    losses = pt.solve(model, lambda: model(x) - x.square(), steps=8, checkpoint=path).history["loss"]
+    assert losses[:4] == then
+    assert losses[3:] == sorted(losses[3:], reverse=True)
+    assert losses[-1] < then[-1] / 10

@@ -1,6 +1,6 @@
 """Running code that was written for float32 in float64."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,15 +13,11 @@ _BY_IDENTITY = {"grad", "backward", "__get__", "__set__", "__setitem__", "__iadd
 
 
 def is_narrow(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+    return isinstance(value, Tensor) and (dtype := value.dtype) != torch.float64 and dtype.is_floating_point
 
 
-def _widened(value: Any, copies: list[Tensor]) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)([_widened(item, copies) for item in value])
-    if is_narrow(value):
-        copies.append(value := value.double())
-    return value
+def _any_narrow(values: Iterable[Any]) -> bool:
+    return any(_any_narrow(value) if type(value) in (list, tuple) else is_narrow(value) for value in values)
 
 
 def _views_any(result: Any, tensors: list[Tensor]) -> bool:
@@ -33,20 +29,41 @@ def _views_any(result: Any, tensors: list[Tensor]) -> bool:
 class Widening(TorchFunctionMode):
     """Inside, operations take their narrower arguments as float64, such as points that were made beforehand."""
 
-    needed = False  # Whether any operation has had such an argument
+    def __init__(self) -> None:
+        super().__init__()
+        self.needed = False  # Whether any operation has had such an argument
+        # A derivative in a narrow tensor is rounded, so points that require one get a wide twin for all their uses.
+        self._twins: dict[Tensor, Tensor] = {}
+        self._bypassed = False  # Whether a graph that was built beforehand may reach them past their twins
+
+    def _widened(self, value: Any, copies: list[Tensor]) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)([self._widened(item, copies) for item in value])
+        if not is_narrow(value):
+            return value
+        if value.is_leaf and value.requires_grad and torch.is_grad_enabled():
+            if value not in self._twins:
+                self._twins[value] = value.double()
+            return self._twins[value]
+        self._bypassed |= value.grad_fn is not None
+        copies.append(value := value.double())
+        return value
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        name, keywords, copies = getattr(function, "__name__", ""), keywords or {}, []  # type: ignore[var-annotated]
+        keywords = keywords or {}
+        if not _any_narrow((*arguments, *keywords.values())):
+            return function(*arguments, **keywords)
+        name, copies = getattr(function, "__name__", ""), []  # type: ignore[var-annotated]
         in_place = (name.endswith("_") and not name.endswith("__")) or "out" in keywords or keywords.get("inplace")
         if not in_place and name not in _BY_IDENTITY:
-            wide = _widened(arguments, copies)
-            wide_keywords = {key: _widened(value, copies) for key, value in keywords.items()}
-            if copies:
-                self.needed = True
-                result = function(*wide, **wide_keywords)
-                # A view must stay a view of the original, or writing to it would change only the copy.
-                if not _views_any(result, copies):
-                    return result
+            self.needed = True
+            wide_keywords = {key: self._widened(value, copies) for key, value in keywords.items()}
+            result = function(*self._widened(arguments, copies), **wide_keywords)
+            # A view must stay a view of the original, or writing to it would change only the copy.
+            if not _views_any(result, copies):
+                return result
+        elif function is torch.autograd.grad and not self._bypassed:
+            arguments = (arguments[0], tuple(self._twins.get(tensor, tensor) for tensor in arguments[1]))
         return function(*arguments, **keywords)
 
 

@@ -54,7 +54,9 @@ class DampedSystem:
         damped = self._gram.to(self._factor.dtype, copy=True)
         damped.diagonal().add_(self.rho)
         # The transpose is laid out as LAPACK wants it, which halves the time.
-        factor, failed = torch.linalg.cholesky_ex(damped.T, upper=True)
+        factor, failed = torch.linalg.cholesky_ex(
+            damped.T, upper=True, out=(damped.T, damped.new_empty((), dtype=torch.int32))
+        )
         if failed:
             return False
         self._factor = factor.T
@@ -89,6 +91,12 @@ class DampedSystem:
         return (
             gradient - self.jacobian.transposed_times(self._inverse_times(self.jacobian.times(gradient)))
         ) / self.rho
+
+    def surprise(self, residual: Tensor) -> Tensor:
+        """−log of the density of r for each row, less a constant, if r is normal with the likeliest s² (J Jᵀ + ρI)."""
+        move = self.refine(None, residual)[: self.jacobian.shape[1]]
+        least = (residual + self.jacobian.times(move)).square().sum() + self.rho * move @ move
+        return least.log() / 2 + (self._factor.diagonal().abs() / self.rho**0.5).log().sum() / len(residual)
 
     def sensitivity(self, column: int) -> tuple[Tensor, Tensor]:
         """An unknown's row of (JᵀJ + ρI)⁻¹ Jᵀ, and the share of a change in it that the solve would recover."""

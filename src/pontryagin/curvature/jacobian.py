@@ -14,10 +14,12 @@ from torch import Tensor
 
 from pontryagin.control.uses import Use, find_uses
 from pontryagin.curvature.batched import by_columns, by_rows, gradient
-from pontryagin.curvature.columns import Jacobian, Outer
+from pontryagin.curvature.columns import Jacobian, Outer, Stack
 
 # A parameter's columns, for some rows. None stands for zeros.
 Columns = Outer | Tensor | None
+_MOST_WRITTEN = 2**19  # Entries in a weight's columns. More are slower to write out and read than to make again,
+_LEAST_SAVING = 8  # if the weight is so many times larger than a pair of factors.
 
 
 class _Probe(NamedTuple):
@@ -127,34 +129,50 @@ def _term_columns(term: Tensor, parameters: Sequence[Tensor]) -> tuple[list[dict
     return found, passes
 
 
-def _joined(parts: list[tuple[slice, Columns]], rows: int) -> Outer | None:
-    """One `Outer` for all rows, if they all have that form and it is worth keeping."""
-    outers = [(place, part) for place, part in parts if isinstance(part, Outer) and part.is_worth_keeping()]
-    if not outers or len(outers) < sum(part is not None for _, part in parts):
+def _strip(parameter: Tensor, components: list[Columns], points: int) -> Outer:
+    """One `Outer` for a term's rows, from those of its components. Uses that a component lacks are zeros."""
+    outers = {number: part for number, part in enumerate(components) if isinstance(part, Outer)}
+    if len(components) == len(outers) == 1:
+        return outers[0]
+    uses = max((part.uses for part in outers.values()), default=1)
+    sides = [parameter.new_zeros(points, len(components), uses, size) for size in parameter.shape]
+    for number, part in outers.items():
+        for target, side in zip(sides, part, strict=True):
+            target[:, number, : part.uses] = side
+    return Outer(*(side.flatten(0, 1) for side in sides))
+
+
+def _stack(parameter: Tensor, terms: list[tuple[int, list[Columns]]], rows: int) -> Stack | None:
+    """A weight's columns for terms (points, components), if they all have factors which are worth keeping."""
+    parts = [part for _, components in terms for part in components if part is not None]
+    outers = [part for part in parts if isinstance(part, Outer)]
+    if not outers or len(outers) < len(parts):
         return None
-    uses = max(part.left.shape[1] for _, part in outers)
-    whole = Outer(*(side.new_zeros(rows, uses, side.shape[2]) for side in outers[0][1]))
-    for place, part in outers:
-        for target, side in zip(whole, part, strict=True):
-            target[place, : side.shape[1]] = side
-    return whole
+    large = rows * parameter.numel() > _MOST_WRITTEN and parameter.numel() > _LEAST_SAVING * sum(parameter.shape)
+    if not (large or all(part.pairs_well(part) for part in outers)) or any(part.cancels() for part in outers):
+        return None
+    return Stack([_strip(parameter, components, points) for points, components in terms])
 
 
 def jacobian_of(terms: Iterable[Tensor], parameters: Sequence[Tensor]) -> tuple[Jacobian, int]:
     """The Jacobian of terms (points, components), flattened end to end, and the passes of batched autograd."""
-    strips, rows, passes = [], 0, 0
+    strips, by_term, rows, passes = [], [], 0, 0
     for term in terms:
         found, more = _term_columns(term, parameters)
         strips += [(slice(rows + n, rows + term.numel(), len(found)), columns) for n, columns in enumerate(found)]
+        by_term.append((len(term), found))
         rows, passes = rows + term.numel(), passes + more
-    parts = {parameter: [(place, columns[parameter]) for place, columns in strips] for parameter in parameters}
-    sizes = [parameter.numel() for parameter in parameters]
+    sizes, outers = [parameter.numel() for parameter in parameters], {}
     # With more rows than weights it is the columns that get multiplied, which the factors do not help with.
-    outers = {p: outer for p in parameters if rows <= sum(sizes) and (outer := _joined(parts[p], rows)) is not None}
+    for parameter in parameters if rows <= sum(sizes) else ():
+        own = [(points, [columns[parameter] for columns in found]) for points, found in by_term]
+        if stack := _stack(parameter, own, rows):
+            outers[parameter] = stack
     rest = [parameter for parameter in parameters if parameter not in outers]
     dense = parameters[0].new_empty(rows, sum(parameter.numel() for parameter in rest))
     for parameter, block in zip(rest, dense.split([parameter.numel() for parameter in rest], 1), strict=False):
-        for place, part in parts[parameter]:
+        for place, columns in strips:
+            part = columns[parameter]
             block[place] = part.written_out() if isinstance(part, Outer) else 0 if part is None else part
     if not outers:
         return Jacobian(dense), passes

@@ -55,7 +55,8 @@ class CoupledEMSA(torch.optim.Optimizer):
         term_weights: The weights that the latest step used.
         fall: The share by which it lowered their loss. 0 means that no move did, and the weights are as they were.
         promised_fall: The share that the linear model predicted.
-        leverages: For each term, about the share of its rows that the step was free to fit exactly.
+        leverages: For each term, about the share of its rows that the step was free to fit exactly. They cost a solve,
+            so they are 0 unless `measures_leverages` is set.
         rejected_steps: Trials that did not lower the loss, or overflowed, and were tried again with a larger ρ.
     """
 
@@ -86,6 +87,7 @@ class CoupledEMSA(torch.optim.Optimizer):
         self.fall = self.promised_fall = 0.0
         self.term_weights: dict[str, float] = {}
         self.leverages: dict[str, float] = {}
+        self.measures_leverages = False
         self._latest: dict[str, float] = {}
         for coefficient in self.unknowns.coefficients.values():
             size = coefficient.detach().abs()
@@ -97,7 +99,7 @@ class CoupledEMSA(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("unknowns", "weighting", "fall", "promised_fall", "leverages", "_latest", *_SAVED)
+        own = ("unknowns", "weighting", "fall", "promised_fall", "leverages", "measures_leverages", "_latest", *_SAVED)
         return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
 
     @property
@@ -156,14 +158,15 @@ class CoupledEMSA(torch.optim.Optimizer):
             check_slopes(terms, problem.slopes)
         terms = {name: term.detach() for name, term in terms.items()}
         start, units = self.unknowns.vector(), self.units()
-        coefficients, refused = self.unknowns.is_coefficient(), torch.full_like(problem.residual, torch.nan)
+        coefficients = None if units is None else self.unknowns.is_coefficient()
+        refused = torch.full_like(problem.residual, torch.nan)
 
         def moved(move: Tensor | None) -> Tensor:
             return start if move is None else start + (move if units is None else move * units)
 
         def sweep(move: Tensor) -> Tensor:
             # A longer move tends to saturate a formula, and strand the fit on a plateau.
-            if units is not None and move[coefficients].abs().max() > _LONGEST_COEFFICIENT_MOVE:
+            if coefficients is not None and move[coefficients].abs().max() > _LONGEST_COEFFICIENT_MOVE:
                 return refused
             self.unknowns.place(moved(move))
             try:
@@ -188,12 +191,14 @@ class CoupledEMSA(torch.optim.Optimizer):
         group, residual, sample = self.param_groups[0], problem.residual, problem.sample
         # A move from the whole gradient is not refined, and divides by ρ, which magnifies a rough factor's errors.
         system = DampedSystem(problem.jacobian, rough=sample is None)
-        decay, decayed = group["weight_decay"] / 2 / problem.scale, self.unknowns.in_matrices()
-        weights, last = self.unknowns.vector() * decayed, [self.state[p].get("move") for p in group["params"]]
-        carried = None if last[0] is None else group["momentum"] * torch.cat([part.flatten() for part in last])
+        decay, last = group["weight_decay"] / 2 / problem.scale, [self.state[p].get("move") for p in group["params"]]
+        decayed = self.unknowns.in_matrices() if decay else 0.0
+        weights, carried = self.unknowns.vector() * decayed if decay else 0.0, None
+        if group["momentum"] and last[0] is not None:
+            carried = group["momentum"] * torch.cat([part.flatten() for part in last])
 
-        def penalty(move: Tensor) -> Tensor:
-            return decay * (weights + move * decayed).square().sum()
+        def penalty(move: Tensor) -> Tensor | float:
+            return decay * (weights + move * decayed).square().sum() if decay else 0.0
 
         def attempt(rho: float) -> Trial:
             nonlocal carried
@@ -210,8 +215,9 @@ class CoupledEMSA(torch.optim.Optimizer):
         if (loss := float(residual @ residual)) and group["lr"] > 0:
             floor = loss / (2 * float(group["lr"])) ** 2  # No move is longer than ‖r‖ / 2√ρ.
             self.rho, trials = search(self.rho, attempt, torch.finfo(residual.dtype).eps, floor)
-            means = torch.stack([part.mean() for part in system.rough_leverages().split(problem.sizes)])
-            self.leverages = dict(zip(problem.weights, means.tolist(), strict=True))
+            if self.measures_leverages:
+                means = torch.stack([part.mean() for part in system.rough_leverages().split(problem.sizes)])
+                self.leverages = dict(zip(problem.weights, means.tolist(), strict=True))
         move, self.fall, self.promised_fall, _ = trials[-1]
         self.rejected_steps += len(trials) - 1
         sweeps = sum(trial.sweeps for trial in trials)

@@ -1,36 +1,39 @@
-"""The points at which an equation is imposed: fresh ones for each step, and more of them as the fit sharpens."""
+"""The user's problem, at fresh points and at chosen rows of its fixed terms."""
 
 import math
-import sys
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pontryagin.control.precision import Widening
+from pontryagin.control.replay import RandomState
+from pontryagin.control.slicing import Slicing
 from pontryagin.control.tensors import as_tensor
 from pontryagin.control.terms import Residuals, Terms, as_terms, check_same_names, mean_squares
 from pontryagin.errors import InputError
 
 FIRST_COUNT = 128
 LARGEST_DRAW = 512  # For a survey, unless a step itself takes more
-_POOL = 4  # Points are picked from so many times their number.
-_EVEN_SHARE = 0.1  # Every point's chance starts from this, and one with the mean residual adds 1.
-_LEVERAGE, _FASTEST_GROWTH = 0.45, 1.3  # Points grow until a step could fit only this share of them exactly.
-_GROWTH = 1.1  # After a step that fitted its own points and did harm at others
-_STRAYING, _BENDING = 2.0, 10.0  # The loss on fresh points, as a multiple of what the last step promised
-_MEMORY = 0.7
+_POOL = 4  # Points and rows are picked from so many times their number.
+_SHORTEST_SLICED = 2048  # Slicing slows every operation, which a shorter term does not repay.
+_ROUNDING = 1e-10
+
+# Which rows to keep of the fixed terms of each length. Terms of one length tend to be at the same points.
+Rows = dict[int, Tensor]
 
 
 @dataclass
 class Survey:
-    """The residuals at a pool of fresh points."""
+    """The residuals at a pool of fresh points. Fixed terms are whole, unless `rows` has their length."""
 
     points: Tensor | None
     terms: Terms
     mean_squares: dict[str, float]
+    rows: Rows = field(default_factory=dict)
 
     @property
     def finite(self) -> bool:
@@ -39,7 +42,8 @@ class Survey:
     def to(self, device: torch.device) -> "Survey":
         """Points are picked by the generator of the device that they are on."""
         terms = {name: term.to(device) for name, term in self.terms.items()}
-        return Survey(None if self.points is None else self.points.to(device), terms, self.mean_squares)
+        rows = {length: kept.to(device) for length, kept in self.rows.items()}
+        return Survey(None if self.points is None else self.points.to(device), terms, self.mean_squares, rows)
 
 
 @dataclass
@@ -49,6 +53,8 @@ class Collocation:
     residuals: Callable[..., Residuals]
     points: Callable[[int], Any] | None
     device: torch.device
+    lengths: dict[str, int] = field(default_factory=dict)  # Of the fixed terms that a step may take a part of
+    sliced: set[int] = field(default_factory=set)  # The lengths whose other rows are not even computed
     _widening: bool = True  # It slows every operation, so it ends once a call has had no use for it.
 
     def draw(self, count: int) -> Tensor | None:
@@ -62,60 +68,68 @@ class Collocation:
         drawn = as_tensor(drawn)
         return drawn.to(self.device, torch.float64 if drawn.is_floating_point() else drawn.dtype)
 
-    def terms(self, points: Tensor | None) -> Terms:
+    def draw_rows(self, counts: Mapping[int, int]) -> Rows:
+        return {n: torch.randperm(n, device=self.device)[:count] for n, count in counts.items() if count < n}
+
+    def terms(self, points: Tensor | None, rows: Rows | None = None) -> Terms:
+        rows = rows or {}
+        sliced = {n: kept for n, kept in rows.items() if n in self.sliced and (points is None or len(points) != n)}
+        if not sliced or (terms := self._call_sliced(points, sliced)) is None:
+            terms = self._call(points, nullcontext())
+            self.sliced -= set(sliced)
+        return self._cut(terms, rows)
+
+    def batch(self, count: int) -> Terms:
+        """At so many fresh points, and as many rows of each long term."""
+        return self.terms(self.draw(count), self.draw_rows(dict.fromkeys(self.lengths.values(), count)))
+
+    def try_slicing(self, points: Tensor | None, whole: Terms, random: RandomState) -> None:
+        """Slices from now on, if that gives the values in `whole`, which were computed from that random state."""
+        rows = self.draw_rows({n: FIRST_COUNT for n in self.lengths.values() if n >= _SHORTEST_SLICED})
+        with random.replayed():
+            found = self._call_sliced(points, rows) if rows else None
+        if found is not None:
+            pairs = zip(self._cut(found, rows).values(), self._cut(whole, rows).values(), strict=True)
+            if all(a.shape == b.shape and (a - b).norm() <= _ROUNDING * b.norm() + _ROUNDING**1.4 for a, b in pairs):
+                self.sliced = set(rows)
+
+    def survey(self, count: int, row_counts: Mapping[int, int] | None = None) -> Survey:
+        """In several draws if need be, so that no graph is much larger than a step's."""
+        size = count * min(_POOL, max(1, LARGEST_DRAW // count))
+        draws = [self.draw(size) for _ in range(math.ceil(_POOL * count / size) if self.points else 1)]
+        rows = self.draw_rows({n: _POOL * kept for n, kept in (row_counts or {}).items() if n in self.sliced})
+        found = []
+        for number, points in enumerate(draws):
+            part = {length: kept.tensor_split(len(draws))[number] for length, kept in rows.items()}
+            found.append({name: term.detach() for name, term in self.terms(points, part).items()})
+            check_same_names(found[0], found[-1])
+        terms = {name: torch.cat([part[name] for part in found]) for name in found[0]}
+        return Survey(torch.cat(draws) if self.points else None, terms, mean_squares(terms), rows)  # type: ignore[arg-type]
+
+    def _cut(self, terms: Terms, rows: Rows) -> Terms:
+        return {
+            name: term[rows[len(term)]] if len(term) == self.lengths.get(name) and len(term) in rows else term
+            for name, term in terms.items()
+        }
+
+    def _call(self, points: Tensor | None, mode: AbstractContextManager[Any]) -> Terms:
         arguments = (
             () if points is None else (points.to(self.device, copy=True).requires_grad_(points.is_floating_point()),)
         )
-        if not self._widening:
-            return as_terms(self.residuals(*arguments))
-        with Widening() as widening:
+        widening = Widening()
+        with widening if self._widening else nullcontext(), mode:
             residuals = self.residuals(*arguments)
         self._widening = widening.needed
         return as_terms(residuals)
 
-    def survey(self, count: int) -> Survey:
-        """In several draws if need be, so that no graph is much larger than a step's."""
-        size = count * min(_POOL, max(1, LARGEST_DRAW // count))
-        draws = [self.draw(size) for _ in range(math.ceil(_POOL * count / size) if self.points else 1)]
-        found = [{name: term.detach() for name, term in self.terms(points).items()} for points in draws]
-        for other in found[1:]:
-            check_same_names(found[0], other)
-        terms = {name: torch.cat([part[name] for part in found]) for name in found[0]}
-        return Survey(torch.cat(draws) if self.points else None, terms, mean_squares(terms))  # type: ignore[arg-type]
-
-
-def pick(survey: Survey, weights: Mapping[str, float], count: int, equations: Collection[str]) -> Survey:
-    """The part of a survey at so many of its points, those with a large residual being likelier."""
-    if (pool := survey.points) is None:
-        return survey
-    pointwise = {name: term for name, term in survey.terms.items() if name in equations and len(term) == len(pool)}
-    energy = torch.zeros(len(pool), dtype=torch.float64, device=pool.device)
-    for name, term in pointwise.items():
-        energy += weights.get(name, 1.0) * term.square().mean(1)
-    size = energy.sqrt()
-    rows = torch.multinomial((size / size.mean()).nan_to_num() + _EVEN_SHARE, count)
-    terms = survey.terms | {name: term[rows] for name, term in pointwise.items()}
-    return Survey(pool[rows], terms, mean_squares(terms))
-
-
-@dataclass
-class PointCount:
-    """Grows with the freedom of the fit, and while the fit bends between its points."""
-
-    count: int = FIRST_COUNT
-    promised: float = 0.0  # The loss that the last step expected to leave
-    overfit: float = 0.0  # A running mean of the logarithm of the loss found over that
-
-    @property
-    def bending(self) -> bool:
-        return self.overfit > math.log(_BENDING)
-
-    def observe(self, loss: float, promised_fall: float) -> None:
-        """Takes a step's loss on its fresh points, and the share of it that the step expected to remove."""
-        if loss > 0 and self.promised > 0:
-            self.overfit = _MEMORY * self.overfit + (1 - _MEMORY) * math.log(loss / self.promised)
-        self.promised = loss * max(1 - promised_fall, sys.float_info.epsilon)
-
-    def adapt(self, leverage: float, did_harm: bool, most: int) -> None:
-        growth = _GROWTH if did_harm and self.overfit > math.log(_STRAYING) else 1
-        self.count = min(most, math.ceil(self.count * max(growth, min(_FASTEST_GROWTH, leverage / _LEVERAGE))))
+    def _call_sliced(self, points: Tensor | None, rows: Rows) -> Terms | None:
+        """None for code that cannot run on a part of its rows. A fault of its own shows again when it runs whole."""
+        random = RandomState(self.device)
+        try:
+            terms = self._call(points, Slicing(rows))
+            if all(len(terms[name]) in (n, len(rows[n])) for name, n in self.lengths.items() if n in rows):
+                return terms
+        except Exception:
+            pass
+        random.restore()
+        return None

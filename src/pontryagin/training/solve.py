@@ -14,7 +14,7 @@ from pontryagin.control.tensors import widest_float
 from pontryagin.control.terms import Residuals
 from pontryagin.control.unknowns import Model, Unknowns
 from pontryagin.errors import InputError
-from pontryagin.optim.coupled_emsa import DEFAULT_CORRECTIONS, DEFAULT_MEMORY, FRESH_MOMENTUM, CoupledEMSA
+from pontryagin.optim.coupled_emsa import DEFAULT_CORRECTIONS, DEFAULT_MEMORY, CoupledEMSA
 from pontryagin.training.collocation import Collocation
 from pontryagin.training.progress import progress_bar
 from pontryagin.training.schedule import Budget
@@ -72,13 +72,7 @@ def solve(
         model = list(model)
     label = progress if isinstance(progress, str) else "solve"
     with _in_float64(Unknowns(model)), torch.enable_grad(), progress_bar(label if progress else None) as show:
-        optimizer = CoupledEMSA(
-            model,
-            momentum=FRESH_MOMENTUM if points else 0,
-            weights=weights,
-            corrections=corrections,
-            max_memory=max_memory,
-        )
+        optimizer = CoupledEMSA(model, weights=weights, corrections=corrections, max_memory=max_memory)
         return Solver(
             optimizer,
             Collocation(residuals, points, optimizer.unknowns.device),

@@ -10,21 +10,23 @@ from typing import Any
 
 from torch import Tensor
 
-from pontryagin.control.terms import check_finite, flatten
+from pontryagin.control.terms import Terms, check_finite, flatten
 from pontryagin.errors import InputError
-from pontryagin.optim.coupled_emsa import CoupledEMSA
-from pontryagin.training.collocation import FIRST_COUNT, Collocation, PointCount, Survey, pick
+from pontryagin.optim.coupled_emsa import FRESH_MOMENTUM, CoupledEMSA
+from pontryagin.training.collocation import FIRST_COUNT, Collocation, Survey
 from pontryagin.training.first_order import FirstOrder
 from pontryagin.training.noise import Estimate, Stages, estimate
 from pontryagin.training.outline import outline
+from pontryagin.training.sampling import PointCount, pick, pick_rows
 from pontryagin.training.schedule import Budget
+from pontryagin.training.sharpening import sharpen
 from pontryagin.training.snapshot import restore_snapshot, take_snapshot
 from pontryagin.training.solution import TERM_COLUMN, Solution
 from pontryagin.training.storage import load_checkpoint, save_checkpoint
 
 _COUPLED, _FIRST_ORDER = "coupled-emsa", "fast-emsa"
-_WARM_STEPS, _WARM_ROUND, _WARM_SHARE = 300, 25, 0.2
-_FAR, _NEAR = 1.0, 0.1  # ‖r‖ / ‖J‖, at which a warm start begins and ends
+_WARM_STEPS, _WARM_ROUND, _WARM_SHARE = 100, 25, 0.2
+_FAR, _NEAR = 1.0, 0.3  # ‖r‖ / ‖J‖, at which a warm start begins and ends
 _CONDITION_SHARE = 10.0  # Beside an equation's 1: a condition takes little freedom, and its error spreads.
 _FIRST_ORDER_POINTS = 256
 _STEPS_IN_A_ROUND = 50  # Of FastEMSA when it has taken over, between surveys
@@ -58,7 +60,8 @@ class Solver:
         self.unknowns, self.run = self.optimizer.unknowns, Solution()
         self._outline = outline(self.problem, self.optimizer)
         self.optimizer.weighting.evened = self._outline.equations if self._outline.balanced else ()
-        self._now, self._points, self._stages = _Standing(self.unknowns.vector()), PointCount(), Stages()
+        self._now, self._stages = _Standing(self.unknowns.vector()), Stages()
+        self._points = PointCount(rows=dict.fromkeys(self.problem.lengths.values(), FIRST_COUNT))
         self._successor: FirstOrder | None = None
         self._handed_over = 0.0  # The share of the budget that was spent when it took over
 
@@ -97,6 +100,15 @@ class Solver:
     def _count(self) -> int:
         return min(self._points.count, self._outline.most_points)
 
+    @property
+    def _row_counts(self) -> dict[int, int]:
+        return {length: min(count, self._outline.most_rows) for length, count in self._points.rows.items()}
+
+    @property
+    def _fresh(self) -> bool:
+        """Whether each step has other rows than the last."""
+        return bool(self.problem.points or self._points.rows)
+
     def _spent(self, further_steps: float = 0.0) -> float:
         self._now.elapsed = time.perf_counter() - self._began
         return self.budget.spent(self.run.steps + further_steps, self._now.elapsed)
@@ -119,11 +131,11 @@ class Solver:
 
     def _survey(self) -> Survey:
         """At fresh points. Weights that overflow there give way to the best so far."""
-        if not (survey := self.problem.survey(self._count)).finite:
+        if not (survey := self.problem.survey(self._count, self._row_counts)).finite:
             self.unknowns.place(self._now.best)
             self.optimizer.rho *= _RETREAT
             self.optimizer.rejected_steps += 1
-            check_finite((survey := self.problem.survey(self._count)).terms)
+            check_finite((survey := self.problem.survey(self._count, self._row_counts)).terms)
         return survey
 
     def _keep(self, survey: Survey) -> None:
@@ -141,23 +153,27 @@ class Solver:
             self._began = time.perf_counter() - now.elapsed
         self.show(spent, run.history["loss"][-1])
 
+    def _first_batch(self) -> Terms:
+        return self.problem.batch(min(FIRST_COUNT, self._count))
+
     def _distance(self) -> float:
         """No shorter move of the weights could remove the residual, by the linear model."""
-        terms = self.problem.terms(self.problem.draw(min(FIRST_COUNT, self._count)))
+        terms = self._first_batch()
         return float(self.optimizer.linearise(terms).residual.norm()) if flatten(terms).isfinite().all() else math.inf
 
     def _warm_start(self, before: Survey) -> Survey:
         """Coupled steps crawl until the network has features that the residual can use. These steps grow them."""
+        sharpen(self.optimizer, self._first_batch)
         first_order, began = FirstOrder(self.unknowns, self.optimizer.weighting.fixed), time.perf_counter()
         budget, near = Budget(_WARM_STEPS, self.budget.seconds and _WARM_SHARE * self.budget.seconds), False
         for step in range(_WARM_STEPS):
             if (progress := budget.spent(step + 0.5, time.perf_counter() - began)) >= 1:
                 break
-            loss = first_order.step(self.problem.terms(self.problem.draw(FIRST_COUNT)), progress)
+            loss = first_order.step(self.problem.batch(FIRST_COUNT), progress)
             if not math.isfinite(loss) or (near := not (step + 1) % _WARM_ROUND and self._distance() < _NEAR):
                 break
             self.show(self._spent(), loss)
-        survey = self.problem.survey(self._count)
+        survey = self.problem.survey(self._count, self._row_counts)
         if not (near and survey.finite) and not self._loss(survey.mean_squares) < self._loss(before.mean_squares):
             self.unknowns.place(self._now.best)
             survey = before
@@ -183,8 +199,7 @@ class Solver:
             if (spent := self._spent((step + 0.5) / _STEPS_IN_A_ROUND)) >= 1:
                 break
             progress = (spent - self._handed_over) / (1 - self._handed_over)
-            terms = self.problem.terms(self.problem.draw(_FIRST_ORDER_POINTS))
-            if not math.isfinite(self._successor.step(terms, progress)):
+            if not math.isfinite(self._successor.step(self.problem.batch(_FIRST_ORDER_POINTS), progress)):
                 break
         self._record(survey := self._survey(), method=_FIRST_ORDER)
         return survey
@@ -194,18 +209,35 @@ class Solver:
         if equations and optimizer.rho < _PLATEAU_RHO:  # Any sooner, conditions would hold the fit on a plateau.
             optimizer.weighting.shares = {name: _CONDITION_SHARE for name in survey.terms if name not in equations}
         picked = pick(survey, optimizer.term_weights, count, equations)
-        optimizer.step(lambda: self.problem.terms(picked.points))
+        picked = pick_rows(picked, optimizer.term_weights, self._row_counts, self.problem.lengths)
+        optimizer.param_groups[0]["momentum"] = FRESH_MOMENTUM if self._fresh else 0
+        optimizer.measures_leverages = self._fresh
+        optimizer.step(lambda: self.problem.terms(picked.points, picked.rows))
         before, survey = survey, self._survey()
         self._points.observe(self._loss(picked.mean_squares), optimizer.promised_fall)
-        if equations:
-            did_harm = self._loss(survey.mean_squares) > self._loss(before.mean_squares)
-            leverage = fmean(optimizer.leverages[name] for name in equations)
-            self._points.adapt(leverage, did_harm, self._outline.most_points)
+        if self._fresh:
+            self._adapt(did_harm=self._loss(survey.mean_squares) > self._loss(before.mean_squares))
+        if before.rows.keys() != survey.rows.keys():
+            self._measure_best_again()
         self._record(survey, method=_COUPLED, points=self.problem.points and count, **optimizer.diagnostics)
         return survey
 
+    def _adapt(self, did_harm: bool) -> None:
+        outline, lengths, leverages = self._outline, self.problem.lengths, self.optimizer.leverages
+        if outline.equations:
+            self._points.adapt(fmean(leverages[name] for name in outline.equations), did_harm, outline.most_points)
+        means = {n: fmean(leverages[name] for name in lengths if lengths[name] == n) for n in self._points.rows}
+        self._points.adapt_rows(means, did_harm, outline.most_rows)
+
+    def _measure_best_again(self) -> None:
+        """Once a survey holds all of a term's rows. On noisy ones, a lucky sample would beat even the least squares."""
+        present = self.unknowns.vector()
+        self.unknowns.place(self._now.best)
+        self._now.best_squares = self.problem.survey(self._count, self._row_counts).mean_squares
+        self.unknowns.place(present)
+
     def _stalled(self) -> bool:
-        if not self.problem.points:
+        if not self._fresh:
             if not self.optimizer.fall:
                 return True
             if not (self._outline.readings and self.unknowns.has_layers):
@@ -222,6 +254,9 @@ class Solver:
     def _next_stage(self) -> bool:
         """After a stall: whether less weight on noisy readings, or more points, could still change the answer."""
         optimizer, readings, self._now.stage_began = self.optimizer, self._outline.readings, self.run.steps
+        if self._points.rows:
+            self._points.widen_rows(self._outline.most_rows)
+            return True
         if readings and (found := self._estimate()):
             if self._stages.settled(found):
                 return False
