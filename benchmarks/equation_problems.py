@@ -26,11 +26,17 @@ def on_one_threads_clock():
 @dataclass
 class Equation:
     model: nn.Module
-    residuals: Callable  # Of interior points that require a gradient
+    interior: Callable  # From points that require a gradient to the terms there
+    conditions: list  # Pairs of such a function and its fixed points. Each row of a term depends on one point alone.
     low: tuple
     high: tuple
     error: Callable
-    peer_points: int  # For methods that do not choose the number themselves
+
+    def residuals(self, x):
+        terms = self.interior(x)
+        for condition, points in self.conditions:
+            terms |= condition(points)
+        return terms
 
     def draw(self, count):
         low, high = torch.tensor(self.low), torch.tensor(self.high)
@@ -67,7 +73,7 @@ def relative_error(model, points, truth):
     return torch.no_grad()(lambda: float((model(points)[:, : truth.shape[1]] - truth).norm() / truth.norm()))
 
 
-def _sines(waves, shift, edge_count, peer_points, width=32):
+def _sines(waves, shift, edge_count, width=32):
     """Δu + shift · u = f on [−1, 1]ᵈ, where u is a product of sines."""
     waves, low, high = PI * torch.tensor(waves), (-1.0,) * len(waves), (1.0,) * len(waves)
     model, edge = network(len(waves), width, width, width, 1), surface(low, high, edge_count)
@@ -75,21 +81,21 @@ def _sines(waves, shift, edge_count, peer_points, width=32):
     def exact(x):
         return torch.sin(waves * x.detach()).prod(1)
 
-    def residuals(x):
+    def interior(x):
         u = model(x)[:, 0]
         forcing = (shift - waves.square().sum()) * exact(x)
-        return {"equation": laplacian(u, x) + shift * u - forcing, "edge": model(edge)[:, 0]}
+        return {"equation": laplacian(u, x) + shift * u - forcing}
 
-    scored = grid(low, high, round(1e4 ** (1 / len(waves))))
-    return Equation(model, residuals, low, high, relative_error(model, scored, exact(scored)), peer_points)
+    scored, conditions = grid(low, high, round(1e4 ** (1 / len(waves)))), [(lambda x: {"edge": model(x)[:, 0]}, edge)]
+    return Equation(model, interior, conditions, low, high, relative_error(model, scored, exact(scored)))
 
 
 def poisson(width=32):
-    return _sines((1.0, 1.0), 0.0, 48, 512, width)
+    return _sines((1.0, 1.0), 0.0, 48, width)
 
 
 def helmholtz():
-    return _sines((1.0, 4.0), 1.0, 64, 1024)
+    return _sines((1.0, 4.0), 1.0, 64)
 
 
 def kovasznay(reynolds=40):
@@ -101,17 +107,17 @@ def kovasznay(reynolds=40):
         decay, angle = (rate * x[:, 0]).exp(), 2 * PI * x[:, 1]
         return torch.stack([1 - decay * angle.cos(), rate / (2 * PI) * decay * angle.sin(), (1 - decay**2) / 2], 1)
 
-    def residuals(x):
+    def interior(x):
         u, v, pressure = model(x).unbind(1)
         (ux, uy), (vx, vy), (px, py) = slopes(u, x), slopes(v, x), slopes(pressure, x)
         return {
             "along": u * ux + v * uy + px - (slopes(ux, x)[0] + slopes(uy, x)[1]) / reynolds,
             "across": u * vx + v * vy + py - (slopes(vx, x)[0] + slopes(vy, x)[1]) / reynolds,
             "mass": ux + vy,
-            "edge": model(edge) - exact(edge),
         }
 
-    return Equation(model, residuals, low, high, relative_error(model, scored, exact(scored)[:, :2]), 384)
+    conditions = [(lambda x: {"edge": model(x) - exact(x)}, edge)]
+    return Equation(model, interior, conditions, low, high, relative_error(model, scored, exact(scored)[:, :2]))
 
 
 def cole_hopf(points, viscosity):
@@ -130,16 +136,14 @@ def burgers(viscosity=0.01 / PI):
     edge = torch.cat([torch.stack(pair, 1) for pair in ((x, 0 * x), (0 * t - 1, t), (0 * t + 1, t))])
     scored = torch.cartesian_prod(torch.linspace(-1, 1, 256), torch.linspace(0, 0.99, 100))
 
-    def residuals(x):
+    def interior(x):
         u = model(x)[:, 0]
         ux, ut = slopes(u, x)
-        return {
-            "equation": ut + u * ux - viscosity * slopes(ux, x)[0],
-            "edge": model(edge)[:, 0] + torch.sin(PI * edge[:, 0]),
-        }
+        return {"equation": ut + u * ux - viscosity * slopes(ux, x)[0]}
 
+    conditions = [(lambda x: {"edge": model(x)[:, 0] + torch.sin(PI * x[:, 0])}, edge)]
     error = relative_error(model, scored, cole_hopf(scored, viscosity))
-    return Equation(model, residuals, (-1.0, 0.0), (1.0, 1.0), error, 2048)
+    return Equation(model, interior, conditions, (-1.0, 0.0), (1.0, 1.0), error)
 
 
 def diffusivity():
@@ -150,14 +154,12 @@ def diffusivity():
     def exact(x):
         return (torch.sin(PI * x[:, 0]) * torch.exp(-x[:, 1])).detach()
 
-    def residuals(x):
+    def interior(x):
         ux, ut = slopes(model(x), x)
-        return {
-            "equation": ut - model.c * slopes(ux, x)[0] - (PI**2 - 1) * exact(x),
-            "readings": model(edge)[:, 0] - exact(edge),
-        }
+        return {"equation": ut - model.c * slopes(ux, x)[0] - (PI**2 - 1) * exact(x)}
 
-    return Equation(model, residuals, low, high, lambda: abs(model.c.item() - 1), 256)
+    conditions = [(lambda x: {"readings": model(x)[:, 0] - exact(x)}, edge)]
+    return Equation(model, interior, conditions, low, high, lambda: abs(model.c.item() - 1))
 
 
 def lorenz():
@@ -175,14 +177,15 @@ def lorenz():
     exact = solve_ivp(
         lambda _, s: field(*s, truth.numpy()), (0, 1), [-8, 7, 27], "DOP853", times, rtol=1e-13, atol=1e-13
     )
-    readings = torch.tensor(exact.y.T)
+    readings = torch.cat([times[:, None], torch.tensor(exact.y.T)], 1)
 
-    def residuals(t):
+    def interior(t):
         state = path(t).unbind(1)
         gaps = [slopes(part, t)[0] - rate for part, rate in zip(state, field(*state, model.c), strict=True)]
-        return {"equation": torch.stack(gaps, 1), "readings": path(times[:, None]) - readings}
+        return {"equation": torch.stack(gaps, 1)}
 
-    return Equation(model, residuals, (0.0,), (1.0,), lambda: (model.c / truth - 1).abs().max().item(), 256)
+    conditions = [(lambda rows: {"readings": path(rows[:, :1]) - rows[:, 1:]}, readings)]
+    return Equation(model, interior, conditions, (0.0,), (1.0,), lambda: (model.c / truth - 1).abs().max().item())
 
 
 def wave():
@@ -194,19 +197,19 @@ def wave():
     def exact(x):
         return sum(torch.sin(k * PI * x[:, 0]) * torch.cos(2 * k * PI * x[:, 1]) / k for k in (1, 2))
 
-    def residuals(x):
+    def interior(x):
         ux, ut = slopes(model(x), x)
-        return {
-            "equation": slopes(ut, x)[1] - 4 * slopes(ux, x)[0],
-            "edge": model(edge)[:, 0] - exact(edge),
-            "rest": slopes(model(start), start)[1],
-        }
+        return {"equation": slopes(ut, x)[1] - 4 * slopes(ux, x)[0]}
 
-    return Equation(model, residuals, low, high, relative_error(model, scored, exact(scored)), 768)
+    conditions = [
+        (lambda x: {"edge": model(x)[:, 0] - exact(x)}, edge),
+        (lambda x: {"rest": slopes(model(x), x)[1]}, start),
+    ]
+    return Equation(model, interior, conditions, low, high, relative_error(model, scored, exact(scored)))
 
 
 def poisson_3d():
-    return _sines((1.0, 1.0, 1.0), 0.0, 12, 1024)
+    return _sines((1.0, 1.0, 1.0), 0.0, 12)
 
 
 def plate():
@@ -217,15 +220,11 @@ def plate():
     def exact(x):
         return torch.sin(PI * x.detach()).prod(1)
 
-    def residuals(x):
-        on_edge = model(edge)[:, 0]
-        return {
-            "equation": laplacian(laplacian(model(x), x), x) - 4 * PI**4 * exact(x),
-            "edge": on_edge,
-            "moment": laplacian(on_edge, edge),
-        }
+    def interior(x):
+        return {"equation": laplacian(laplacian(model(x), x), x) - 4 * PI**4 * exact(x)}
 
-    return Equation(model, residuals, low, high, relative_error(model, scored, exact(scored)), 256)
+    conditions = [(lambda x: {"edge": (u := model(x)[:, 0]), "moment": laplacian(u, x)}, edge)]
+    return Equation(model, interior, conditions, low, high, relative_error(model, scored, exact(scored)))
 
 
 def beam():
@@ -237,17 +236,16 @@ def beam():
     def exact(x):
         return (torch.sin(PI * x[:, 0]) * torch.cos(PI**2 * x[:, 1])).detach()
 
-    def residuals(x):
+    def interior(x):
         ux, ut = slopes(model(x), x)
-        at_start, at_ends = model(start)[:, 0], model(ends)[:, 0]
-        return {
-            "equation": slopes(ut, x)[1] + slopes(slopes(slopes(ux, x)[0], x)[0], x)[0],
-            "edge": torch.cat([at_start - exact(start), at_ends]),
-            "rest": slopes(at_start, start)[1],
-            "moment": slopes(slopes(at_ends, ends)[0], ends)[0],
-        }
+        return {"equation": slopes(ut, x)[1] + slopes(slopes(slopes(ux, x)[0], x)[0], x)[0]}
 
-    return Equation(model, residuals, low, high, relative_error(model, scored, exact(scored)), 256)
+    conditions = [
+        (lambda x: {"edge": model(x)[:, 0] - exact(x)}, torch.cat([start, ends]).detach()),
+        (lambda x: {"rest": slopes(model(x), x)[1]}, start),
+        (lambda x: {"moment": slopes(slopes(model(x), x)[0], x)[0]}, ends),
+    ]
+    return Equation(model, interior, conditions, low, high, relative_error(model, scored, exact(scored)))
 
 
 TUNED_ON = {task.__name__: task for task in (poisson, helmholtz, kovasznay, burgers, diffusivity, lorenz, plate)}

@@ -1,11 +1,14 @@
 """`solve` beside other methods on equations: the same network and start, in float64.
 
-    python benchmarks/equations.py [TASK ...] [--methods NAME ...] [--seeds 3] [--seconds S] [--again]
+    python benchmarks/equations.py [TASK ...] [--minutes 22] [--again]
+    python benchmarks/equations.py TASK ... --methods NAME ... --seconds S [--seeds 1]
 
-Each run has one thread, and its seconds are the processor time of this process, so other work on the machine hardly
-disturbs them. A run is saved as it ends, under its equation, method, seed and seconds, and is not repeated without
-`--again`. The table at the end is of all saved runs; `--seeds 0` prints just that. SOAP needs `pytorch-optimizer`,
-"broyden" `scimba`, and "torchzero-lm" `torchzero`.
+The first form makes the docs' table. Its runs come in the order of `plan`, and it leaves out those that would pass
+`--minutes`; the same command then carries on. The second form runs any methods, as for choosing the best peer.
+
+Each run has one thread, and its seconds are the processor time of this process. A run is saved as it ends, under its
+equation, method, seed and seconds, and is not repeated without `--again`. The table at the end is of all saved runs, and
+`--minutes 0` prints just that. The peers need `pytorch-optimizer`, `scimba`, `torch-levenberg-marquardt` and `torchzero`.
 """
 
 import argparse
@@ -13,121 +16,62 @@ import json
 import math
 import sys
 import time
+from functools import partial
 from itertools import product
 from statistics import geometric_mean, median
 
 import torch
+from equation_peers import PEERS
 from equation_problems import HELD_OUT, TUNED_ON, on_one_threads_clock
 from shared import RESULTS, save
 
 import pontryagin as pt
-from pontryagin.training.methods import make_optimizer
-from pontryagin.training.schedule import Rates
 
 TASKS = TUNED_ON | HELD_OUT
 OWN_SECONDS = dict.fromkeys(TASKS, 10) | {"helmholtz": 20, "burgers": 30, "diffusivity": 5, "lorenz": 5}
-PEER_SECONDS = 20
-EQUATION_TERMS = {"equation", "along", "across", "mass"}
-EDGE_WEIGHT = 100  # Of the other terms, for the peers
-BATCH, ADAM_RATE, SOAP_RATE = 256, 0.03, 0.03
-WARM_SHARE = 0.2
-
-
-def ours(**options):
-    def run(task, seconds):
-        limits = {"max_seconds": seconds, "monitor": task.error, "progress": False}
-        run = pt.solve(task.model, task.residuals, points=task.draw, **limits, **options)
-        return [*zip(run.history["seconds"], run.history["monitor"], strict=True), (run.seconds, task.error())]
-
-    return run
-
-
-@torch.enable_grad()
-def peer_residual(task, points):
-    """One vector whose sum of squares is the peers' loss."""
-    terms = task.residuals(points.requires_grad_(points.is_floating_point())).items()
-    weights = {name: 1 if name in EQUATION_TERMS else EDGE_WEIGHT for name, _ in terms}
-    return torch.cat([term.flatten() * math.sqrt(weights[name] / term.numel()) for name, term in terms])
-
-
-def closure_at(task, points):
-    def closure():
-        task.model.zero_grad()
-        loss = peer_residual(task, points).square().sum()
-        loss.backward(inputs=list(task.model.parameters()))
-        return loss
-
-    return closure
-
-
-def timed(task, step, seconds, spent=0.0):
-    """Calls step(share of the time spent), and scores about a hundred times, off the clock."""
-    curve, began, scored = [], spent, -math.inf
-    while spent < seconds:
-        start = time.perf_counter()
-        step((spent - began) / (seconds - began))
-        spent += time.perf_counter() - start
-        if spent - scored > seconds / 100 or spent >= seconds:
-            curve.append((scored := spent, task.error()))
-    return curve
-
-
-def first_order(name, rate):
-    """On fresh points at each step, with the schedule that `fit` uses."""
-
-    def run(task, seconds):
-        optimizer = make_optimizer(name, task.model, rate)
-        rates = Rates(optimizer, "warmup-decay")
-
-        def step(share):
-            rates.before_step(share)
-            closure_at(task, task.draw(BATCH))()
-            optimizer.step()
-
-        return timed(task, step, seconds)
-
-    return run
-
-
-def after_warm_start(warm_start, stepper):
-    """Then on fixed points, which these methods need."""
-
-    def run(task, seconds):
-        curve = warm_start(task, WARM_SHARE * seconds)
-        return curve + timed(task, stepper(task, task.draw(task.peer_points)), seconds, WARM_SHARE * seconds)
-
-    return run
-
-
-def lbfgs(task, points):
-    optimizer = make_optimizer("lbfgs", task.model)
-    return lambda _: optimizer.step(closure_at(task, points))
-
-
-def broyden(task, points):
-    from scimba_torch.optimizers.ssbroyden import SSBroyden
-
-    torch.set_default_device(None)  # The import sets one, which slows every later call of PyTorch.
-    optimizer = SSBroyden(task.model.parameters(), tolerance_grad=1e-30, method="ssbroyden")
-    return lambda _: optimizer.step(closure_at(task, points))
-
-
-def torchzero_lm(task, points):
-    import torchzero as tz
-
-    optimizer = tz.Optimizer(task.model.parameters(), tz.m.LevenbergMarquardt(tz.m.GaussNewton(batched=False)))
-    return lambda _: optimizer.step(lambda backward=True: peer_residual(task, points))
-
-
-ADAM, SOAP = first_order("adam", ADAM_RATE), first_order("soap", SOAP_RATE)
-METHODS = {
-    "solve": ours(),
-    "no-corrections": ours(corrections=0),
-    "adam-lbfgs": after_warm_start(ADAM, lbfgs),
-    "soap": SOAP,
-    "broyden": after_warm_start(SOAP, broyden),
-    "torchzero-lm": after_warm_start(SOAP, torchzero_lm),
+PEER_SECONDS, PLAIN_SECONDS, LONG_SECONDS, SEEDS = 120, 20, 300, 3
+# The peer that did best in short runs. It has up to twice the points of those, since a long run outgrows them.
+BEST = {
+    "poisson": ("natural-gradient", {"points": 768, "fresh": False}),
+    "helmholtz": ("torch-lm", {"points": 1024}),
+    "kovasznay": ("natural-gradient", {"points": 384, "fresh": False}),
+    "burgers": ("torch-lm", {"points": 1536}),
+    "diffusivity": ("natural-gradient", {"points": 256}),
+    "lorenz": ("natural-gradient", {"points": 128}),
+    "wave": ("natural-gradient", {"points": 512, "fresh": False}),
+    "poisson_3d": ("torch-lm", {"points": 1024}),
+    "beam": ("natural-gradient", {"points": 256, "fresh": False}),
 }
+
+
+def ours(task, seconds, **options):
+    limits = {"max_seconds": seconds, "monitor": task.error, "progress": False}
+    run = pt.solve(task.model, task.residuals, points=task.draw, **limits, **options)
+    return [*zip(run.history["seconds"], run.history["monitor"], strict=True), (run.seconds, task.error())]
+
+
+METHODS = {"solve": ours, "no-corrections": partial(ours, corrections=0)} | PEERS
+
+
+def settings(name, method):
+    if method in ("solve", "no-corrections", "soap"):
+        return {}
+    best, chosen = BEST.get(name, (None, {"points": 512}))
+    return chosen if method == best else {"points": chosen["points"]}
+
+
+def plan():
+    """The runs of the table as (task, method, seed, seconds), the most needed first."""
+
+    def own(names):
+        return [(name, "solve", seed, OWN_SECONDS[name]) for seed in range(SEEDS) for name in names]
+
+    def peers(names):
+        return [(name, BEST[name][0], 0, PEER_SECONDS) for name in names]
+
+    tuned = [name for name in BEST if name in TUNED_ON]
+    plain = [(name, "no-corrections", 0, PLAIN_SECONDS) for name in BEST]
+    return [*own(tuned), *peers(tuned), ("burgers", "solve", 0, LONG_SECONDS), *own(HELD_OUT), *plain, *peers(HELD_OUT)]
 
 
 def thinned(curve):
@@ -168,55 +112,69 @@ def lead(own, others):
     return median(time_to(least(other), other) / median(time_to(least(other), c) for c in own) for other in others)
 
 
+def most_accurate(results, task, methods, own):
+    """Of those that were run: its least error, its name, its seconds and our lead. None if there is none."""
+    found = [(method, *curves(results, task, method)) for method in methods]
+    scores = [(median(map(least, runs.values())), m, s, lead(own, runs.values())) for m, s, runs in found if runs]
+    return min(scores, default=None)
+
+
 def table(results):
-    others = [method for method in METHODS if method != "solve" and any(f" {method} " in key for key in results)]
-    lines = [["Equation", "`solve`", "Its seconds", *(f"`{method}`" for method in others)], ["---"] * (3 + len(others))]
-    leads = {}
+    head = ["Equation", "`solve`", "Its seconds", "Best peer", "Its error", "Sooner", "No corrections", "Sooner"]
+    lines, leads = [head, ["---"] * len(head)], {}
     for task in TASKS:
         if not (own := list(curves(results, task, "solve", OWN_SECONDS[task])[1].values())):
             continue
-        ends = sorted(curve[-1][1] for curve in own)
+        ends, group = sorted(curve[-1][1] for curve in own), "held out" if task in HELD_OUT else "tuned on"
         line = [task + " (held out)" * (task in HELD_OUT), f"{median(ends):.1e} ({ends[0]:.0e}–{ends[-1]:.0e})"]
         line.append(f"{median(curve[-1][0] for curve in own):.1f}")
-        found = {}
-        for method in others:
-            seconds, runs = curves(results, task, method)
-            if runs:
-                found[method] = error, ahead = median(map(least, runs.values())), lead(own, runs.values())
-            longer = f" in {seconds:g} s" * (seconds != PEER_SECONDS)
-            line.append(f"{error:.0e}{longer} ({ahead:.1f}×)" if runs else "")
-        group = "held out" if task in HELD_OUT else "tuned on"
-        if plain := found.pop("no-corrections", None):
-            leads.setdefault(f"{group}, over no-corrections", []).append(plain[1])
-        if found:
-            leads.setdefault(f"{group}, over the most accurate peer", []).append(min(found.values())[1])
-        lines.append(line)
+        if peer := most_accurate(results, task, PEERS, own):
+            error, method, seconds, ahead = peer
+            line += [f"`{method}`" + f", {seconds:g} s" * (seconds != PEER_SECONDS), f"{error:.0e}", f"{ahead:.1f}×"]
+            leads.setdefault(f"{group}, over the best peer", []).append(ahead)
+        line += [""] * (6 - len(line))
+        if plain := most_accurate(results, task, ["no-corrections"], own):
+            line += [f"{plain[0]:.0e}", f"{plain[3]:.1f}×"]
+            leads.setdefault(f"{group}, over no corrections", []).append(plain[3])
+        lines.append(line + [""] * (len(head) - len(line)))
     summary = [
-        f"Lead, {name}: {geometric_mean(values) if min(values) else 0:.1f} in geometric mean, least {min(values):.1f}"
+        f"Lead, {name}: {geometric_mean(values) if min(values) else 0:.1f} in geometric mean of {len(values)}, "
+        f"least {min(values):.1f}"
         for name, values in leads.items()
     ]
+    for curve in curves(results, "burgers", "solve", LONG_SECONDS)[1].values():
+        summary.append(f"Burgers: {curve[-1][1]:.1e} in {curve[-1][0]:g} s; 5e-8 first at {time_to(5e-8, curve):g} s")
     return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *summary])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["solve"])
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, help=f"by default {PEER_SECONDS}, and for solve 5 to 30")
+    parser.add_argument("--minutes", type=float, default=22)
+    parser.add_argument("--methods", nargs="+", choices=METHODS)
+    parser.add_argument("--seconds", type=float, default=10, help="for --methods")
+    parser.add_argument("--seeds", type=int, default=1, help="for --methods")
     parser.add_argument("--again", action="store_true", help="replace saved runs")
-    options, results = parser.parse_args(), saved()
+    options = parser.parse_args()
     if unknown := set(options.tasks) - set(TASKS):
         parser.error(f"unknown tasks: {sorted(unknown)}")
+    names = options.tasks or TASKS
+    chosen = product(names, options.methods or (), range(options.seeds), [options.seconds])
     on_one_threads_clock()
-    for seed, name, method in product(range(options.seeds), options.tasks or TASKS, options.methods):
-        seconds = options.seconds or (OWN_SECONDS[name] if method == "solve" else PEER_SECONDS)
-        if (key := f"{name} {method} {seed} {seconds:g}") not in results or options.again:
-            torch.manual_seed(seed)
-            results[key] = thinned(METHODS[method](TASKS[name](), seconds))
-            save("equations", dict(sorted(results.items())))
-            print(key, results[key].split()[-1], file=sys.stderr)
-    print(table(results))
+    began, left = time.monotonic(), 0.0
+    for name, method, seed, seconds in chosen if options.methods else plan():
+        if name not in names or ((key := f"{name} {method} {seed} {seconds:g}") in saved() and not options.again):
+            continue
+        if time.monotonic() - began + seconds > 60 * options.minutes:
+            left += seconds
+            continue
+        torch.manual_seed(seed)
+        curve = thinned(METHODS[method](TASKS[name](), seconds, **settings(name, method)))
+        save("equations", dict(sorted((saved() | {key: curve}).items())))  # Read anew: another may run other tasks.
+        print(key, curve.split()[-1], file=sys.stderr)
+    print(table(saved()))
+    if left:
+        print(f"{left / 60:.1f} minutes of runs are left.", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ LABELS = {
     "soap": "SOAP",
     "broyden": "scimba's Broyden",
     "torchzero-lm": "torchzero's LM",
+    "torch-lm": "Levenberg-Marquardt",
+    "natural-gradient": "natural gradients",
 }
 
 
@@ -36,8 +38,8 @@ def draw_errors(axes, task):
         if curve := curves(saved(), task, method, OWN_SECONDS[task] if method == "solve" else None)[1].get("0"):
             seconds, errors = zip(*curve, strict=True)
             width = 2.5 if method == "solve" else 1.2
-            axes.semilogy(seconds, list(accumulate(errors, min)), f"C{number}", label=LABELS[method], linewidth=width)
-    axes.set(title=f"{task.title()}: least relative error so far", xlabel="seconds on one core")
+            axes.loglog(seconds, list(accumulate(errors, min)), f"C{number}", label=LABELS[method], linewidth=width)
+    axes.set(title=f"{task.title()}: least relative error so far", xlabel="seconds on one core", xlim=(0.3, None))
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -47,6 +49,7 @@ if __name__ == "__main__":
     draw_solution(picture)
     draw_errors(first, "poisson")
     draw_errors(second, "burgers")
-    figure.legend(*first.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    lines = {line.get_label(): line for axes in (first, second) for line in axes.lines}
+    figure.legend(lines.values(), lines, loc="outside right center", frameon=False)
     figure.savefig(path, dpi=100)
     Image.open(path).convert("RGB").quantize(128).save(path, optimize=True)

@@ -2,21 +2,8 @@
 
 import deepxde as dde
 import numpy as np
-import torch
 
 import pontryagin as pt
-
-
-def residuals_of(model):
-    """The errors that DeepXDE would square, at its own points for the conditions and at ours for the equation."""
-
-    def residuals(x):
-        inputs = torch.cat([torch.as_tensor(model.data.train_x_bc), x])
-        errors = model.data.losses(None, model.net(inputs), lambda _, error: error, inputs, model)
-        dde.grad.clear()
-        return errors
-
-    return residuals
 
 
 def exact(x):
@@ -41,7 +28,7 @@ def main():
     data = dde.data.TimePDE(domain, heat, conditions, num_boundary=60, num_initial=30, anchors=sensors)
     model = dde.Model(data, dde.nn.FNN([2, 16, 16, 1], "tanh", "Glorot normal"))
 
-    run = pt.solve([model.net, diffusivity], residuals_of(model), points=domain.random_points, tolerance=1e-6)
+    run = pt.solve(**pt.from_deepxde(model, [diffusivity]), tolerance=1e-6)
     print(f"{run}\nDiffusivity: {diffusivity.item():.8f}")
 
 

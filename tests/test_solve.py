@@ -1,10 +1,7 @@
 import copy
-import importlib.util
+import importlib
 import math
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,7 +16,7 @@ from pontryagin.control.precision import Widening
 from pontryagin.errors import InputError
 from pontryagin.training import solver
 from pontryagin.training.collocation import Survey
-from pontryagin.training.sampling import PointCount, pick
+from pontryagin.training.sampling import PointCount, pick, pick_rows
 from pontryagin.training.sharpening import sharpen
 from pontryagin.training.storage import load_checkpoint
 
@@ -81,7 +78,7 @@ def test_only_a_residual_that_is_out_of_reach_gets_a_warm_start():
         assert run.history["method"] == [first, "coupled-emsa"]
 
 
-@pytest.mark.parametrize(("frequency", "gains"), [(1, {1, 2}), (25, {8, 16})])
+@pytest.mark.parametrize(("frequency", "gains"), [(1, {1, 2}), (25, {4})])
 def test_input_layers_are_scaled_to_the_waves_of_the_residual(frequency, gains):
     model, x = network(16), (2 * unit_interval(128) - 1).requires_grad_()
     before = copy.deepcopy(model)
@@ -134,6 +131,13 @@ def test_parts_of_noisy_rows_end_at_the_least_squares_of_them_all():
     torch.testing.assert_close(torch.cat([model.weight[0], model.bias]), truth)
 
 
+def test_rows_are_picked_evenly_unless_their_term_has_a_weight():
+    survey = Survey(None, {"skewed": (torch.arange(4000) < 400).double()[:, None]}, {})
+    even, swayed = (pick_rows(survey, weights, {4000: 300}, {"skewed": 4000}) for weights in ({}, {"skewed": 1}))
+    assert even.terms["skewed"].mean() == pytest.approx(0.1, abs=0.04)
+    assert swayed.terms["skewed"].mean() == (swayed.rows[4000] < 400).double().mean() > 0.7
+
+
 def test_a_long_condition_beside_fresh_points_resumes_exactly(tmp_path):
     model, x = network(), unit_interval(2500) / 10
     whole, fresh = copy.deepcopy(model), copy.deepcopy(model)
@@ -166,7 +170,7 @@ def test_a_float32_program_gets_full_accuracy_and_is_told_how_to_keep_it():
     torch.set_default_dtype(torch.float32)
     model = network()
     with pytest.warns(UserWarning, match=r"x\.double\(\)"):
-        solve_oscillator(model, tolerance=1e-10, steps=50)
+        solve_oscillator(model, tolerance=3e-8, steps=50)
     assert error(model) < 1e-8
     assert torch.get_default_dtype() == torch.float32
 
@@ -355,14 +359,34 @@ def test_fast_emsa_takes_over_from_coupled_steps_that_are_slow_and_gain_nothing(
     assert run.stop_reason == "max_seconds"
 
 
-def test_a_deepxde_problem():
-    if not importlib.util.find_spec("deepxde"):
-        pytest.skip("DeepXDE is not installed")
-    # In its own process, because DeepXDE changes PyTorch's defaults.
-    command = [sys.executable, Path(__file__).parent.parent / "examples" / "with_deepxde.py"]
-    settings = os.environ | {"DDE_BACKEND": "pytorch", "OMP_NUM_THREADS": "1"}
-    output = subprocess.run(command, env=settings, capture_output=True, text=True, check=True).stdout
-    assert float(output.split()[-1]) == pytest.approx(0.1, rel=1e-4)
+@pytest.fixture
+def dde(monkeypatch):
+    monkeypatch.setenv("DDE_BACKEND", "pytorch")
+    dde = pytest.importorskip("deepxde")
+    dde.config.set_default_float("float64")
+    dde.config.set_random_seed(0)
+    return dde
+
+
+def test_the_inverse_deepxde_example(dde, capsys):
+    importlib.import_module("with_deepxde").main()
+    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(0.1, rel=1e-4)
+
+
+def test_a_forward_deepxde_problem_with_a_known_field_and_a_flux(dde):
+    line = dde.geometry.Interval(0, 1)
+    conditions = [
+        dde.icbc.DirichletBC(line, lambda _: 0, lambda x, _: x[0] == 0),
+        dde.icbc.NeumannBC(line, lambda x: 3 * np.cos(3 * x), lambda x, _: x[0] == 1),
+    ]
+    known = {"auxiliary_var_function": lambda x: 9 * np.sin(3 * x)}
+    data = dde.data.PDE(line, lambda x, u, f: dde.grad.hessian(u, x) + f, conditions, num_boundary=2, **known)
+    model = dde.Model(data, dde.nn.FNN([1, 10, 10, 1], "tanh", "Glorot normal"))
+    run = pt.solve(**pt.from_deepxde(model), tolerance=1e-5, steps=100)
+    assert list(run.residuals) == ["equation 0", "DirichletBC 0", "NeumannBC 1"]
+    assert error(model.net) < 1e-4
+    with pytest.raises(InputError, match="takes a deepxde"):
+        pt.from_deepxde(model.net)
 
 
 def test_points_gather_where_the_residual_is_and_grow_when_the_fit_bends():

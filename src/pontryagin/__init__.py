@@ -16,6 +16,7 @@ from pontryagin.optim.fast_emsa import FastEMSA
 from pontryagin.optim.gradient_msa import GradientMSA, MomentumRamp
 from pontryagin.optim.msa import EMSA, MSA
 from pontryagin.training.fit import fit
+from pontryagin.training.from_deepxde import from_deepxde
 from pontryagin.training.run import Run
 from pontryagin.training.solution import Solution
 from pontryagin.training.solve import solve
@@ -49,6 +50,7 @@ __all__ = [
     "compare",
     "constrain",
     "fit",
+    "from_deepxde",
     "initialise",
     "inspect",
     "load_packed",

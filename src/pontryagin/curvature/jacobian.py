@@ -18,7 +18,7 @@ from pontryagin.curvature.columns import Jacobian, Outer, Stack
 
 # A parameter's columns, for some rows. None stands for zeros.
 Columns = Outer | Tensor | None
-_MOST_WRITTEN = 2**19  # Entries in a weight's columns. More are slower to write out and read than to make again,
+_MOST_WRITTEN = 2**20  # Entries in a weight's columns. More are slower to write out and read than to make again,
 _LEAST_SAVING = 8  # if the weight is so many times larger than a pair of factors.
 
 

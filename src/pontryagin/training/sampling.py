@@ -24,7 +24,7 @@ def _likely(terms: Terms, weights: Mapping[str, float], size: int, count: int, d
     """So many of the terms' first `size` rows, those with a large residual being likelier."""
     energy = torch.zeros(size, dtype=torch.float64, device=device)
     for name, term in terms.items():
-        energy += weights.get(name, 1.0) * term[:size].square().mean(1)
+        energy += weights.get(name, 0.0) * term[:size].square().mean(1)
     length = energy.sqrt()
     return torch.multinomial((length / length.mean()).nan_to_num() + _EVEN_SHARE, count)
 
@@ -34,7 +34,7 @@ def pick(survey: Survey, weights: Mapping[str, float], count: int, equations: Co
     if (pool := survey.points) is None:
         return survey
     pointwise = {name: term for name, term in survey.terms.items() if name in equations and len(term) == len(pool)}
-    chosen = _likely(pointwise, weights, len(pool), count, pool.device)
+    chosen = _likely(pointwise, dict.fromkeys(pointwise, 1.0) | dict(weights), len(pool), count, pool.device)
     terms = survey.terms | {name: term[chosen] for name, term in pointwise.items()}
     return Survey(pool[chosen], terms, mean_squares(terms), survey.rows)
 
@@ -42,7 +42,7 @@ def pick(survey: Survey, weights: Mapping[str, float], count: int, equations: Co
 def pick_rows(
     survey: Survey, weights: Mapping[str, float], counts: Mapping[int, int], lengths: Mapping[str, int]
 ) -> Survey:
-    """The part of a survey at so many rows of the fixed terms of each length."""
+    """The part of a survey at so many rows of the fixed terms of each length. Only terms in `weights` sway the pick."""
     terms, rows, device = dict(survey.terms), {}, next(iter(survey.terms.values())).device
     for length, count in counts.items():
         pool = survey.rows[length] if length in survey.rows else torch.arange(length, device=device)

@@ -1,7 +1,7 @@
 """Matching a network's features to the scale on which its residual varies, before any step.
 
 A new network is close to linear, and steps take long to grow the features of a solution with many waves. Scaling the
-layers that read the inputs gives them at once. The scale is the one with the greatest evidence (MacKay 1992): the one
+layers that read the inputs gives them at once. The scale follows the one with the greatest evidence (MacKay 1992): the one
 under which the linearised network is likeliest to have made the residual.
 """
 
@@ -21,6 +21,7 @@ from pontryagin.errors import InputError
 from pontryagin.optim.coupled_emsa import CoupledEMSA
 
 _GAINS = (1, 2, 4, 8, 16)
+_MOST_GAIN = 4  # Steps soon sharpen features further, but are slow to smooth those that began too rough.
 _NOISES = (1e-3, 1e-4, 1e-5)  # As shares of the trace of JᵀJ
 _MOST_ROWS = 256
 # In log likelihood for each row:
@@ -82,4 +83,4 @@ def sharpen(optimizer: CoupledEMSA, batch: Callable[[], Terms]) -> None:
         scale(gain)
         with random.replayed():
             surprises[gain] = _surprise(optimizer, batch()[farthest]) + (_LEAST_ADVANTAGE if gain > 1 else 0)
-    scale(min(surprises, key=surprises.__getitem__))
+    scale(min(_MOST_GAIN, min(surprises, key=surprises.__getitem__)))

@@ -25,8 +25,8 @@ from pontryagin.training.solution import TERM_COLUMN, Solution
 from pontryagin.training.storage import load_checkpoint, save_checkpoint
 
 _COUPLED, _FIRST_ORDER = "coupled-emsa", "fast-emsa"
-_WARM_STEPS, _WARM_ROUND, _WARM_SHARE = 100, 25, 0.2
-_FAR, _NEAR = 1.0, 0.3  # ‖r‖ / ‖J‖, at which a warm start begins and ends
+_WARM_STEPS, _WARM_ROUND, _WARM_SHARE = 200, 25, 0.2
+_FAR, _NEAR = 1.0, 0.1  # ‖r‖ / ‖J‖, at which a warm start begins and ends
 _CONDITION_SHARE = 10.0  # Beside an equation's 1: a condition takes little freedom, and its error spreads.
 _FIRST_ORDER_POINTS = 256
 _STEPS_IN_A_ROUND = 50  # Of FastEMSA when it has taken over, between surveys
@@ -209,7 +209,10 @@ class Solver:
         if equations and optimizer.rho < _PLATEAU_RHO:  # Any sooner, conditions would hold the fit on a plateau.
             optimizer.weighting.shares = {name: _CONDITION_SHARE for name in survey.terms if name not in equations}
         picked = pick(survey, optimizer.term_weights, count, equations)
-        picked = pick_rows(picked, optimizer.term_weights, self._row_counts, self.problem.lengths)
+        # Favouring large residuals would bias a fit to skewed noise, so only conditions are picked by theirs.
+        conditions = set(survey.terms) - set(self._outline.readings) if self._outline.balanced else ()
+        swaying = {name: weight for name, weight in optimizer.term_weights.items() if name in conditions}
+        picked = pick_rows(picked, swaying, self._row_counts, self.problem.lengths)
         optimizer.param_groups[0]["momentum"] = FRESH_MOMENTUM if self._fresh else 0
         optimizer.measures_leverages = self._fresh
         optimizer.step(lambda: self.problem.terms(picked.points, picked.rows))
