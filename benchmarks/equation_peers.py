@@ -163,7 +163,8 @@ def natural_gradient(loss, fresh=True, damping=1e-6, fall=0.5, rise=2.0):
         residual, wide = loss(points).detach(), len(jacobian) < len(start)
         gradient, gram = residual @ jacobian, jacobian @ jacobian.T if wide else jacobian.T @ jacobian
         gram.diagonal().add_(damping)
-        move = torch.linalg.solve(gram, residual) @ jacobian if wide else torch.linalg.solve(gram, gradient)
+        move = torch.linalg.solve_ex(gram, residual if wide else gradient).result.nan_to_num()
+        move = move @ jacobian if wide else move
         length, halvings = search(loss_at, start, residual @ residual, 2 * gradient, move)
         vector_to_parameters(start - length * move if halvings < 10 else start, loss.parameters())
         damping *= fall if halvings == 0 else rise if halvings > 2 else 1

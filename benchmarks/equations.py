@@ -7,8 +7,9 @@ The first form makes the docs' table. Its runs come in the order of `plan`, and 
 `--minutes`; the same command then carries on. The second form runs any methods, as for choosing the best peer.
 
 Each run has one thread, and its seconds are the processor time of this process. A run is saved as it ends, under its
-equation, method, seed and seconds, and is not repeated without `--again`. The table at the end is of all saved runs, and
-`--minutes 0` prints just that. The peers need `pytorch-optimizer`, `scimba`, `torch-levenberg-marquardt` and `torchzero`.
+equation, method, seed and seconds, and is not repeated without `--again`. The table at the end is of all saved runs,
+and `--minutes 0` prints just that. The peers need `pytorch-optimizer`, `scimba`, `torch-levenberg-marquardt` and
+`torchzero`.
 """
 
 import argparse

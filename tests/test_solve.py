@@ -13,6 +13,7 @@ from torch import nn
 
 import pontryagin as pt
 from pontryagin.control.precision import Widening
+from pontryagin.control.terms import as_terms
 from pontryagin.errors import InputError
 from pontryagin.training import solver
 from pontryagin.training.collocation import Survey
@@ -109,7 +110,11 @@ def test_a_step_takes_a_part_of_many_fixed_rows(case):
     model[2].register_forward_hook(lambda _, __, output: computed.append(len(output)))
     run = pt.solve(model, many_rows(model, x, (2 * x).sin())[case], tolerance=1e-6, steps=60)
     assert max(filter(None, run.history["rows"])) < 300
-    assert (computed.count(3000) == 2) == (case != "a length that is written out")  # At the start, and for the report
+    assert (computed.count(3000) == 1) == (case != "a length that is written out")
+    whole = as_terms(many_rows(model, x, (2 * x).sin())[case]())
+    assert run.residuals == pytest.approx(
+        {name: t.square().mean().sqrt().item() for name, t in whole.items()}, rel=1e-5
+    )
     assert largest_gap(model, lambda x: (2 * x).sin()) < 2e-5
 
 
@@ -118,7 +123,7 @@ def test_rows_that_are_tied_together_are_all_computed():
     y, computed = 3 * x + 1, []
     model.register_forward_hook(lambda _, __, output: computed.append(len(output)))
     pt.solve(model, lambda: (u := model(x)) - u.mean() - (y - y.mean()), tolerance=1e-9)
-    assert computed.count(3000) == len(computed) - 1
+    assert computed.count(3000) == len(computed) - 1  # The one is the check.
     assert model.weight.item() == pytest.approx(3)
 
 
@@ -170,7 +175,7 @@ def test_a_float32_program_gets_full_accuracy_and_is_told_how_to_keep_it():
     torch.set_default_dtype(torch.float32)
     model = network()
     with pytest.warns(UserWarning, match=r"x\.double\(\)"):
-        solve_oscillator(model, tolerance=3e-8, steps=50)
+        solve_oscillator(model, tolerance=3e-9, steps=50)
     assert error(model) < 1e-8
     assert torch.get_default_dtype() == torch.float32
 
@@ -363,9 +368,11 @@ def test_fast_emsa_takes_over_from_coupled_steps_that_are_slow_and_gain_nothing(
 def dde(monkeypatch):
     monkeypatch.setenv("DDE_BACKEND", "pytorch")
     dde = pytest.importorskip("deepxde")
+    before = dde.config.default_float()
     dde.config.set_default_float("float64")
     dde.config.set_random_seed(0)
-    return dde
+    yield dde
+    dde.config.set_default_float(before)
 
 
 def test_the_inverse_deepxde_example(dde, capsys):

@@ -98,6 +98,17 @@ class Collocation:
         size = count * min(_POOL, max(1, LARGEST_DRAW // count))
         draws = [self.draw(size) for _ in range(math.ceil(_POOL * count / size) if self.points else 1)]
         rows = self.draw_rows({n: _POOL * kept for n, kept in (row_counts or {}).items() if n in self.sliced})
+        return self._survey(draws, rows)
+
+    def whole_survey(self, count: int) -> Survey:
+        """With all fixed rows. The longest are computed in parts, which is faster and takes far less memory."""
+        if not self.sliced:
+            return self.survey(count)
+        parts = math.ceil((longest := max(self.sliced)) / (_SHORTEST_SLICED - 1))
+        draws = [self.draw(math.ceil(_POOL * count / parts)) for _ in range(parts)]
+        return self._survey(draws, {longest: torch.arange(longest, device=self.device)})
+
+    def _survey(self, draws: list[Tensor | None], rows: Rows) -> Survey:
         found = []
         for number, points in enumerate(draws):
             part = {length: kept.tensor_split(len(draws))[number] for length, kept in rows.items()}

@@ -1,7 +1,7 @@
 """Matching a network's features to the scale on which its residual varies, before any step.
 
 A new network is close to linear, and steps take long to grow the features of a solution with many waves. Scaling the
-layers that read the inputs gives them at once. The scale follows the one with the greatest evidence (MacKay 1992): the one
+layers that read the inputs gives them at once. The scale follows the one with the greatest evidence (MacKay 1992),
 under which the linearised network is likeliest to have made the residual.
 """
 

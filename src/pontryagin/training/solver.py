@@ -275,7 +275,7 @@ class Solver:
 
     def _report(self) -> None:
         run = self.run
-        squares = self.problem.survey(self._count).mean_squares
+        squares = self.problem.whole_survey(self._count).mean_squares
         run.residuals = {name: math.sqrt(value) for name, value in squares.items()}
         run.coefficients = {name: tensor.detach().clone() for name, tensor in self.unknowns.coefficients.items()}
         if run.stop_reason == "converged" and (found := self._estimate()):
