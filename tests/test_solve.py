@@ -86,7 +86,6 @@ def test_input_layers_are_scaled_to_the_waves_of_the_residual(frequency, gains):
     sharpen(pt.CoupledEMSA(model), lambda: {"": slope(slope(model(x), x), x) - frequency**2 * (frequency * x).sin()})
     assert {gain for gain in gains if torch.equal(model[0].weight, gain * before[0].weight)}
     assert same_weights(model[2:], before[2:])
-    assert not model[0]._forward_pre_hooks
 
 
 def largest_gap(model, truth):

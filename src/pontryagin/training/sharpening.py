@@ -7,13 +7,13 @@ under which the linearised network is likeliest to have made the residual.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
 from pontryagin.control.replay import RandomState
-from pontryagin.control.terms import Terms, depends_on
+from pontryagin.control.terms import Terms
 from pontryagin.control.unknowns import Unknowns
 from pontryagin.curvature.damped import DampedSystem
 from pontryagin.curvature.linearised import Weighting
@@ -29,21 +29,15 @@ _LEAST_ADVANTAGE = 0.1  # over the network as it came
 _COST_OF_DISTANCE = 0.2  # of each factor e by which ‖r‖ exceeds ‖J‖. It decides where no scale explains the residual.
 
 
-def _input_weights(unknowns: Unknowns, batch: Callable[[], Terms]) -> tuple[list[Tensor], Terms]:
-    """Those of the dense layers whose input holds no weight, and the batch that showed them."""
+def _input_weights(unknowns: Unknowns) -> list[Tensor]:
+    """Those of the dense layers that begin a network, or that cannot follow the dense layer before them."""
     found: dict[Tensor, None] = {}
-
-    def note(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if inputs and not depends_on(inputs[0], unknowns.parameters):
-            found.update(dict.fromkeys(parameter for parameter in layer.parameters() if parameter.requires_grad))
-
-    hooks = [m.register_forward_pre_hook(note) for m in unknowns.networks.modules() if type(m) is nn.Linear]
-    try:
-        terms = batch()
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return list(found), terms
+    for network in unknowns.networks:
+        layers = [module for module in network.modules() if type(module) is nn.Linear]
+        for before, layer in pairwise([None, *layers]):
+            if layer is not None and (before is None or before.out_features != layer.in_features):
+                found |= dict.fromkeys(parameter for parameter in layer.parameters() if parameter.requires_grad)
+    return list(found)
 
 
 def _surprise(optimizer: CoupledEMSA, term: Tensor) -> float:
@@ -66,10 +60,9 @@ def _surprise(optimizer: CoupledEMSA, term: Tensor) -> float:
 def sharpen(optimizer: CoupledEMSA, batch: Callable[[], Terms]) -> None:
     """Scales the input layers for the term that is farthest out of reach."""
     unknowns, random = optimizer.unknowns, RandomState(optimizer.unknowns.device)
-    weights, terms = _input_weights(unknowns, batch)
-    if not weights:
+    if not (weights := _input_weights(unknowns)):
         return
-    parts = optimizer.linearise(terms).residual.split([term.numel() for term in terms.values()])
+    parts = optimizer.linearise(terms := batch()).residual.split([term.numel() for term in terms.values()])
     farthest, start = list(terms)[int(torch.stack([part.norm() for part in parts]).argmax())], unknowns.vector()
 
     @torch.no_grad()
