@@ -123,12 +123,6 @@ def test_an_old_run_that_still_falls_slowly_keeps_its_trust_until_it_stops(runni
     assert trusts[8] == 1 and trusts[-1] < 0.2
 
 
-def test_boldness_needs_a_large_batch_a_noisy_problem_and_a_run_under_way():
-    bold = Control(steps=60, row_counts=(512,), progress=0.5, hard_level=0.5)
-    changes = {}, {"steps": 6}, {"row_counts": (64,)}, {"progress": 0.005, "hard_level": 0.005}, {"progress": 0.0}
-    assert [bold._replace(**own).boldness for own in changes] == pytest.approx([1, 0.1, 1 / 8, 0.01, 0.5])
-
-
 def test_memorising_is_a_fall_in_the_mean_energy_that_the_hardest_rows_do_not_share(running):
     smooth, memorised = (drive([0.01] * 30, running, concentration=c)[0] for c in (0, math.log(100)))
     assert smooth.memorising < 1e-6

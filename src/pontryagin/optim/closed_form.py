@@ -64,13 +64,13 @@ class ClosedForm(Rule):
         self._input_widths, self.output_widths = (self._per_slot(own)[..., None] for own in widths)
         uneven = tuple(self._per_slot(own) if len(set(own)) > 1 else None for own in widths)
         self.inputs, self.costates = factors_in(states[0] | stacked, uneven)
+        self._sides = {layer: Sides(*factors_in(own), own["biased"]) for layer, own in zip(layers, states, strict=True)}
         gainful = [*map(_gains_by_spectral_norm, layers, layouts)]
         self._gainful = self._per_slot(gainful)[..., None] if any(gainful) else None
         self._workspace = Workspace(layers, layouts, self._momentum, scratches)
 
     def sides(self) -> dict[AffineLayer, Sides]:
-        pairs = zip(self.layers, self.states, strict=True)
-        return {layer: Sides(*factors_in(state), state["biased"]) for layer, state in pairs}
+        return self._sides
 
     def gather(self) -> Tensor:
         self._sizes = torch.abs(self._workspace.fresh_gradient(), out=self._workspace.buffers[1]).sum((1, 2))
@@ -89,7 +89,7 @@ class ClosedForm(Rule):
         return not all(state["samplings"] or state["feedings"] for state in self.states)
 
     @property
-    def from_rows(self) -> bool:
+    def _from_rows(self) -> bool:
         return all(state["samplings"] for state in self.states)
 
     def slots_of(self, layer: AffineLayer) -> slice:
@@ -163,7 +163,7 @@ class ClosedForm(Rule):
             self.costates.absorb(self.costates.unit(costates), rates)
         # A wide layer is spared the mix, which costs more than a step.
         mix = _MIX if stride.control.steps and not (self.layout.inputs.rank or self.layout.outputs.rank) else 0.0
-        if mix or not self.from_rows:
+        if mix or not self._from_rows:
             self._feed(stride, mix)
 
     def dampings(self, stride: Stride) -> list[Tensor]:
@@ -196,7 +196,7 @@ class ClosedForm(Rule):
     def move(self, stride: Stride, share: float) -> None:
         """Move each layer's output by the radius times its reach, in root mean square."""
         group, workspace = self.group, self._workspace
-        if stride.feeding and not (self.from_rows or self.unmeasured):
+        if stride.feeding and not (self._from_rows or self.unmeasured):
             self._feed(stride, 0.0)
         momentum = group["momentum"] ** (stride.forgetting * share)
         gradient, (_, spare, moving) = workspace.gradient(keep=False), workspace.buffers

@@ -15,7 +15,6 @@ _SCALE_FROM_ZERO = 16.0  # An output that starts at zero, as an adapter's does, 
 _WIDE = 64  # Units for each output of the model, past which their moves add up in the prediction
 _GAIN_DECAY, _GAINS_KEPT_ABOVE = 0.7, 0.5  # In one sampling, once the progress is below the second
 _LAYERS_AT_FULL_REACH = 6.0
-_BOLD_POWER, _BOLDEST = 0.7, 4.0  # How far a layer of low gain may go toward the head's reach over that gain
 _TABLE_SHARE_OF_GAIN = 0.5  # Its gradient overstates it, since the uses of a common token add up.
 _TABLE_TIMES_SIZE, _LEAST_TABLE_SIZE = 4.0, 0.04
 _GROWTH_POWER = 0.65  # Below 1, or a large output would earn the steps that make it larger still
@@ -59,8 +58,6 @@ def _hold_back(
         gain *= _TABLE_SHARE_OF_GAIN if stack.layers[0].table else excess.sqrt_()
         stack.gain.mul_(decay).clamp_(min=gain)
         allowed = reach.to(gain.device) / stack.gain
-        if stack.pace == 1 and stack.from_rows and not stack.layers[0].table:  # Only rows give a gain to rely on.
-            stack.reach.mul_((allowed / stack.reach).pow_(_BOLD_POWER * stride.control.boldness).clamp_(1, _BOLDEST))
         # With no rows, the last layer is a guess, and a wrong guess must not freeze the others.
         torch.fmin(stack.reach, allowed if measured else allowed.maximum(sizes[stack]), out=stack.reach)
     # Each layer's move adds to the prediction's. A convolution's groups count as one layer.

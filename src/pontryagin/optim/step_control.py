@@ -28,7 +28,6 @@ _HARM_CUT, _OSCILLATION_CUT, _REGROWTH = 0.25, 0.7, 1.1
 _AVERAGING, _HARD_AVERAGING = 0.25, 0.3  # Of the moments, and of the hardest rows' energy, in one sampling
 _FULL_BATCH = 64
 _MEMORISING_ONSET = 250  # Steps until it is damped in full, for a layer with as many inputs as the batch has rows
-_LARGE_BATCH, _NOISY, _BOLDNESS_ONSET = 512, 0.5, 60  # The rows, the share left to do and the steps for full boldness
 _LONGEST_INTERVAL = 31  # A prime, so that a branch that runs on every second or third step is seen
 _FEEDING_INTERVAL = 3
 
@@ -92,13 +91,6 @@ class Control(NamedTuple):
     @property
     def forgetting(self) -> float:
         return max(_LEAST_FORGETTING, self.left_to_do**_FORGETTING_POWER)
-
-    @property
-    def boldness(self) -> float:
-        """From 0 to 1. A large batch bears a longer step, but what one stirs up would spoil a precise fit for good."""
-        return (
-            min(1, self.rows / _LARGE_BATCH) * min(1, self.left_to_do / _NOISY) * min(1, self.steps / _BOLDNESS_ONSET)
-        )
 
     def memorising_by(self, inputs: int) -> float:
         """It takes a while to do harm, and less for a layer with many inputs beside the batch's rows."""
