@@ -205,3 +205,32 @@ def test_a_duration_as_the_target():
     assert sorted(set(target.decode(found.train.y).round(1))) == [7.5, 5400, 94_200]
     outputs = (np.array([[5400], [83.4]]) - target.mean) / target.scale
     assert found.encoding.targets[0].written(outputs).tolist() == ["1:30:00", "0:01:23.4"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "kind"),
+    [
+        ("place", ["01234", "90210", "10001"], "category"),
+        ("village", ["001", "002", "003"], "category"),
+        ("postcode", ["0800", "2000", "3000"], "category"),
+        ("ZIP", ["01230", "90210", "10005"], "category"),
+        ("place", ["01", "02", "12"], "number"),
+        ("place", ["101", "252", "503"], "number"),
+        ("depth", ["007.5", "012.5", "101.0"], "number"),
+        ("wind", ["010", "090", "270"], "number"),
+        ("departure", ["0000", "0615", "1330"], "number"),
+        ("DepTime", ["0001", "0617", "1332"], "number"),
+        ("day_of_year", ["001", "002", "032"], "number"),
+    ],
+)
+def test_recurring_digits_with_a_zero_in_front_are_codes_unless_they_are_amounts(name, cells, kind):
+    found = problem(**{name: cycled(*cells)}, padded=[f"{n * n:05}" for n in range(ROWS)], y=X)
+    assert [feature.kind for feature in found.encoding.features] == [kind, "number"]
+
+
+@pytest.mark.parametrize("given", [["1234", "90210", "?"], [1234, 90210, None], ["1234.0", "90210.0", ""]])
+def test_codes_are_known_without_the_zeros_that_a_spreadsheet_or_pandas_drops(given):
+    encoding = problem(place=cycled("01234", "90210", "10001"), y=X).encoding
+    spelled = inputs(encoding, {"place": ["01234", "90210", None]})
+    assert spelled.sum(1).tolist() == [1, 1, 0]
+    np.testing.assert_array_equal(inputs(encoding, {"place": given}), spelled)

@@ -152,19 +152,31 @@ def test_ambiguity_is_named_and_an_option_settles_it(read):
         ("{},5;", None, "a;b\n1.234;1", 1234),
         ("{},5;", None, "a,b\n1.234,1", 1.234),
         ('"{},5",', None, 'a,b\n"1,234",1', 1.234),
+        ("{}.500,", "comma", "a,b\n1.234,1", 1234),
+        ('"{}.500,25",', None, "a,b\n1.234,1", 1234),
+        ("{}00,5;", None, "a,b\n812.345,1", 812.345),
+        ("{}E-03;", None, "a;b\n1,234;1", None),
+        ("{}.0;", None, "a;b\n1,234;1", 1234),
+        ("{0}.5;{0},5;", None, "a;c;b\n1.234;1;1", None),
     ],
 )
 def test_a_mark_that_could_be_either_is_read_as_in_training(trained, decimal, given, value, tmp_path):
     rows = [f"{trained.format(n)}{n * n}" for n in range(1, 21)]
-    (path := tmp_path / "table.csv").write_text("\n".join([f"a{trained[-1]}b", *rows]))
+    header = "a;c;b" if trained.count(";") == 2 else f"a{trained[-1]}b"
+    (path := tmp_path / "table.csv").write_text("\n".join([header, *rows]))
     encoding = load_problem(path, Reading(spelling=Spelling(decimal=decimal)), 0).encoding
     path.write_text(given)
-    table = open_like(path, encoding, Spelling())
+    table, feature = open_like(path, encoding, Spelling()), encoding.features[0]
     if value is None:
         with pytest.raises(InputError, match="`decimal="):
-            table.numbers("a")
+            encoding.inputs(table)
     else:
-        assert table.numbers("a").tolist() == [value]
+        assert encoding.inputs(table, holding=False)[0, 0] == pytest.approx((value - feature.mean) / feature.scale)
+
+
+def test_a_decimal_mark_that_first_shows_far_down_settles_the_other_columns(read):
+    table = read("a;b\n" + "1.234;2\n" * 5000 + "1.234;2,5\n")
+    assert (table.numbers("a")[0], table.numbers("b")[-1]) == (1234, 2.5)
 
 
 @pytest.mark.parametrize("separator", ",;\t|")
@@ -376,12 +388,3 @@ def test_durations(cells, seconds, read):
     table = read("took;n\n" + "".join(f"{cell};1\n" for cell in cells))
     assert table.kind("took") == "time"
     assert table.days("took")[0] * 86_400 == pytest.approx(seconds)
-
-
-@pytest.mark.parametrize(
-    ("cells", "kind"),
-    [(["01234", "90210", "10001"], "category"), (["01", "02", "12"], "number"), (["100", "250", "500"], "number")],
-)
-def test_recurring_digits_with_a_zero_in_front_are_codes(cells, kind):
-    frame = pd.DataFrame({"place": cells * 20, "padded": [f"{n * n:05}" for n in range(60)], "y": np.arange(60) / 7})
-    assert [feature.kind for feature in load_problem(frame, Reading(), 0).encoding.features] == [kind, "number"]

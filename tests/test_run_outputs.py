@@ -108,14 +108,16 @@ def test_an_older_run_on_images_exports_too(command):
     assert labels.tolist() == pd.read_csv(RELEASED / "image-run.csv").label.tolist()
 
 
-def test_names_stay_apart_and_whole_numbers_are_categories_with_or_without_a_point(command):
+def test_names_stay_apart_and_whole_numbers_are_categories_with_or_without_a_point_or_zeros(command):
     codes = np.tile([10, 20, 30], 8)
     x = pd.DataFrame({"code": pd.Categorical(codes * 1.0), "kind_probabilities": np.tile([0.0, 1], 12)})
+    x["zip"] = pd.Categorical([f"{code:05}" for code in codes])
     PontryaginClassifier().fit(x, pd.DataFrame({"kind": codes, "kind_10": codes % 20})).save("run")
     found = pt.load_run("run").predict(x, probabilities=True)
     assert list(found)[:5] == ["kind", "kind_10.1", "kind_20", "kind_30", "kind_10"] and found.columns.is_unique
     assert found.kind_10.tolist() == (codes % 20).tolist()
     command("export", "run", "-o", "model.onnx")
     columns = {"code": codes.astype(str).astype(object), "kind_probabilities": x.kind_probabilities.to_numpy()}
+    columns["zip"] = columns["code"]
     (chances,) = onnxruntime.InferenceSession("model.onnx").run(["kind_probabilities.1"], columns)
     np.testing.assert_allclose(chances, found.iloc[:, 1:4], atol=1e-4)

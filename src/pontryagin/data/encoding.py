@@ -51,8 +51,9 @@ class Encoding:
         return [feature for feature in self.features if feature.kind != "unused"]
 
     @property
-    def decimal(self) -> Decimal | None:
-        return "comma" if self.decimal_comma else "point" if self.decimal_point else None
+    def decimals(self) -> set[Decimal]:
+        seen: dict[Decimal, bool] = {"comma": self.decimal_comma, "point": self.decimal_point}
+        return {mark for mark in seen if seen[mark]}
 
     @property
     def input_width(self) -> int:

@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 
 from pontryagin.data.categories import MISSING_CODE, category_codes, count_categories
-from pontryagin.data.cells import all_match, name_words
+from pontryagin.data.cells import name_words
+from pontryagin.data.digit_codes import are_digit_codes, with_their_zeros
 from pontryagin.data.extremes import ordinary_range, reach
 from pontryagin.data.table import Table, name_cells
 from pontryagin.data.times import DateOrder
 
 IDENTIFIER = "an identifier"
 _USUAL_CATEGORIES, _MOST_CATEGORIES = 100, 1000
-_ROWS_A_CODE = 10
 _MOST_CELLS = 2**28  # 1 GiB of inputs from one column
 _WILD_GAP, _WILD_SHARE = 5, 0.05
 _IDENTIFIER = r"^(id|unnamed)\b|^index$|\b(id|key|uuid|serial|row)( (number|num|no|nr))?$|(?<![abcilmu])(?<!gr)id$"
@@ -77,11 +77,12 @@ class Feature:
 
     def codes(self, table: Table, column: str) -> np.ndarray:
         """Training settled whether NA is a category, so that a row does not depend on the rows beside it."""
-        return category_codes(table.texts(column, na_is_code="NA" in self.categories), self.categories)
+        texts = table.texts(column, na_is_code="NA" in self.categories)
+        return category_codes(with_their_zeros(texts, self.categories), self.categories)
 
     def _values(self, table: Table, column: str) -> np.ndarray:
         if self.kind == "number":
-            return table.numbers(column, self.unit)
+            return table.numbers(column, self.unit, self.mean, self.scale)
         return table.days(column, self.date_order, self.of_times)[0]
 
     def _warn_of_wild(self, cells: pd.Series, column: str) -> None:
@@ -100,21 +101,12 @@ def _is_identifier(name: str, values: np.ndarray) -> bool:
     return counts_rows or bool(re.search(_IDENTIFIER, name_words(name)) and len(np.unique(values)) == len(values))
 
 
-def _are_codes(table: Table, name: str) -> bool:
-    """Such as postcodes: a few recurring strings of digits, some with a zero in front. 01 to 12 may be months."""
-    if table.frame[name].dtype.kind in "iuf" or not all_match(present := table.present(name), r"\d{3,}"):
-        return False
-    codes = present.drop_duplicates()
-    few = len(codes) <= min(_USUAL_CATEGORIES, len(present) / _ROWS_A_CODE)
-    return bool(few and codes.str.len().nunique() == 1 and codes.str.startswith("0").any())
-
-
 def fit_feature(table: Table, name: str, rows: np.ndarray, targets: np.ndarray, wanted: bool) -> Feature:
     """`rows` are the training rows, with their encoded `targets`. A `wanted` column is taken for no identifier."""
     kind = table.kind(name)
     if kind == "empty":
         return Feature(name, "unused", "empty")
-    if kind == "text" or (kind == "number" and _are_codes(table, name)):
+    if kind == "text" or (kind == "number" and are_digit_codes(table, name)):
         return _fit_category(name, table.texts(name).iloc[rows], targets)
     unit = table.unit(name) if kind == "number" else ""
     values, order = (table.numbers(name, unit), None) if kind == "number" else table.days(name, of_times=kind == "time")

@@ -73,7 +73,7 @@ def open_like(source: Any, encoding: Encoding, spelling: Spelling) -> Data:
     opened = open_source(source, spelling, known, _look_of(encoding))
     data = opened.train if opened.test is None else opened.test
     if isinstance(data, Table):
-        data.usual_decimal = encoding.decimal
+        data.usual_decimals = encoding.decimals
     return data
 
 

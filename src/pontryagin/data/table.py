@@ -17,7 +17,8 @@ from pontryagin.errors import InputError
 
 Kind = Literal["empty", "number", "date", "time", "text"]
 _FEW_VALUES = 12
-_SAMPLED_ROWS = 5000
+_SAMPLED_ROWS, _SAMPLED_MARKS = 5000, 100
+_LIKELY_DEVIATIONS = 5
 
 
 def name_cells(found: pd.Series) -> str:
@@ -30,7 +31,7 @@ def _letters_and_digits(name: str) -> str:
     return "".join(filter(str.isalnum, folded(name)))
 
 
-def _are_codes(texts: pd.Series) -> bool:
+def _are_letter_codes(texts: pd.Series) -> bool:
     """Among codes such as EU and APAC, NA is North America or Namibia."""
     return bool(texts.str.fullmatch("[A-Z]{2,5}").all() and (texts.str.len() == 2).any() and not texts.eq("NO").any())
 
@@ -69,7 +70,7 @@ class Table:
         self._plain: dict[str, bool] = {}
         self.names: list[str] = list(self.frame.columns)
         self.decimals_read: set[Decimal] = {spelling.decimal} if spelling.decimal else set()
-        self.usual_decimal: Decimal | None = None  # That of a run's own data, for cells that can be read both ways
+        self.usual_decimals: set[Decimal] = set()  # Those of a run's own data, for cells that can be read both ways
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -100,20 +101,20 @@ class Table:
         listed = ", ".join(map(repr, names[:30])) + (", …" if len(names) > 30 else "")
         raise InputError(f"There is no column {text!r}. Give a number from 0 to {len(names) - 1}, or one of {listed}.")
 
-    def _is_typed_number(self, name: str) -> bool:
+    def is_typed_number(self, name: str) -> bool:
         return self.frame[name].dtype.kind in "iuf"
 
     def texts(self, name: str, na_is_code: bool | None = None) -> pd.Series:
         """The column as text, with NaN where it is missing. Unless told, the other cells show what NA means."""
         text = self.frame[name].astype(TEXT)
-        if self._is_typed_number(name):
+        if self.is_typed_number(name):
             return text.str.removesuffix(".0").mask(np.isnan(self.numbers(name)))
         own = {marker.lower() for marker in self.spelling.missing}
         missing = text.str.lower().isin(cells.MISSING | own)
         if own:
             missing |= text.str.replace(r"[.,]0+$", "", regex=True).isin(set(map(folded, own)))
         if "na" not in own and (code := text == "NA").any():
-            is_code = _are_codes(text[~missing].dropna()) if na_is_code is None else na_is_code
+            is_code = _are_letter_codes(text[~missing].dropna()) if na_is_code is None else na_is_code
             missing &= ~(code & is_code)
         return text.mask(missing)
 
@@ -125,7 +126,7 @@ class Table:
 
     def present(self, name: str) -> pd.Series:
         """The cells that are not missing, if the column is one of numbers or dates."""
-        if not self.spelling.missing and not self._is_typed_number(name) and self._is_plain(name):
+        if not self.spelling.missing and not self.is_typed_number(name) and self._is_plain(name):
             return self.frame[name]
         text = self.texts(name).dropna()
         return text[~text.str.fullmatch(cells.NOT_A_NUMBER)]
@@ -139,7 +140,7 @@ class Table:
         return self._kinds[name]
 
     def _find_kind(self, name: str) -> Kind:
-        if self._is_typed_number(name):
+        if self.is_typed_number(name):
             return "empty" if np.isnan(self.numbers(name)).all() else "number"
         if (present := self.present(name)).empty:
             return "text" if self.texts(name).nunique() > 1 else "empty"
@@ -156,15 +157,18 @@ class Table:
 
     def unit(self, name: str) -> str:
         """What follows the numbers in the column, if anything does."""
-        if self._is_typed_number(name) or self._is_plain(name):
+        if self.is_typed_number(name) or self._is_plain(name):
             return ""
         present = self.present(name)
         return column_unit(present.iloc[:: 1 + len(present) // _SAMPLED_ROWS], _FEW_VALUES)
 
-    def numbers(self, name: str, unit: str | None = None) -> np.ndarray:
-        """The column as float64, with NaN where it is missing. Cells may carry `unit`, by default the column's own."""
+    def numbers(self, name: str, unit: str | None = None, mean: float = 0.0, scale: float = 0.0) -> np.ndarray:
+        """The column as float64, with NaN where it is missing. Cells may carry `unit`, by default the column's own.
+
+        The `mean` and `scale` that a run knows of the column show whether 1.234 could be thousands.
+        """
         markers = np.array(self.spelling.missing_numbers)
-        if self._is_typed_number(name):
+        if self.is_typed_number(name):
             values = self.frame[name].to_numpy(np.float64, na_value=np.nan, copy=True)
             if len(markers) and self.frame[name].dtype.kind == "f":  # In float32, −999.9 is another number.
                 markers = pd.Series(markers).astype(self.frame[name].dtype).to_numpy(np.float64)
@@ -174,22 +178,22 @@ class Table:
                 amounts, units = split_units(present)
                 self._refuse_strays(name, present, units.isin([unit, ""]), f"number of {unit}")
                 present = amounts
-            values[present.index] = self._parse(name, present)
+            values[present.index] = self._parse(name, present, abs(mean) + _LIKELY_DEVIATIONS * scale)
         values[np.isinf(values) | np.isin(values, markers)] = np.nan
         return values
 
-    def _parse(self, name: str, present: pd.Series) -> np.ndarray:
+    def _parse(self, name: str, present: pd.Series, largest: float) -> np.ndarray:
         plain = self._is_plain(name) or cells.all_match(present, cells.PLAIN_NUMBER)
         if plain and self.spelling.decimal != "comma" and not self._may_hold_thousands(present):
-            values = cells.plain_floats(present)
-            if self._separator and (values != values.round()).any():  # Other sources hold values, not their spelling.
+            # Sources with no separator hold values, not their spelling.
+            if self._separator and "point" not in self.decimals_read and present.str.contains(".", regex=False).any():
                 self.decimals_read.add("point")
-            return values
+            return cells.plain_floats(present)
         bare = cells.bare_numbers(present)
         point, comma = cells.spellings(bare)
         decimal, marked = self.spelling.decimal, bare.str.contains("[.,]")
         if decimal is None and point.all() and comma.all() and marked.any():
-            decimal = self._likely_decimal(name, present[marked])
+            decimal = self._likely_decimal(name, present[marked], largest)
         decimal = decimal or ("point" if point.sum() >= comma.sum() else "comma")
         self._refuse_strays(name, present, point if decimal == "point" else comma, "number")
         if decimal == "comma" or bare.str.contains("[.,]" if self._separator else ",").any():
@@ -200,19 +204,19 @@ class Table:
     def _may_hold_thousands(self, plain: pd.Series) -> bool:
         if not cells.all_match(plain, r"[+-]?(?:\d{1,3}|[1-9]\d{0,2}\.\d{3})"):
             return False
-        return "comma" in (self._proven_decimals or [self.usual_decimal])
+        return plain.str.contains(".", regex=False).any() and "comma" in (self._proven_decimals or self.usual_decimals)
 
-    def _likely_decimal(self, name: str, marked: pd.Series) -> Decimal:
+    def _likely_decimal(self, name: str, marked: pd.Series, largest: float) -> Decimal:
         """For cells such as 1,234: the file's other columns decide, and then the data that a run was fitted on."""
-        if len(self._proven_decimals) == 1:
-            return next(iter(self._proven_decimals))
-        if not self._proven_decimals:
-            with_commas = marked.str.contains(",").any()
-            # Programs that put commas between cells write 1.234 for a fraction, whatever training saw.
-            if self.usual_decimal and (with_commas or self._separator != ","):
-                return self.usual_decimal
-            if self._separator == "," or not with_commas:
-                return "point"
+        likely, with_commas = self._proven_decimals or self.usual_decimals, marked.str.contains(",").any()
+        if not likely and (self._separator == "," or not with_commas):
+            return "point"
+        # Most programs that put commas between cells write 1.234 for a fraction, whichever mark training saw.
+        if not self._proven_decimals and self._separator == "," and not with_commas:
+            as_thousands = cells.to_floats(cells.bare_numbers(marked), "comma")
+            likely = {"point"} if np.median(np.abs(as_thousands)) > largest else likely
+        if len(likely) == 1:
+            return next(iter(likely))
         raise InputError(
             f"{marked.iloc[0]!r} in column {name!r} may have a decimal mark or a thousands mark. "
             "Pass `decimal='point'` or `decimal='comma'`."
@@ -223,8 +227,11 @@ class Table:
         """The decimal marks that some numeric column can only be read with."""
         proven: set[Decimal] = set()
         for name in self.names:
-            if not self._is_typed_number(name):
-                bare = cells.bare_numbers(split_units(self.frame[name].head(_SAMPLED_ROWS).astype(TEXT).dropna())[0])
+            if not self.is_typed_number(name):
+                text = self.frame[name].astype(TEXT).dropna()
+                marked = text.str.contains("[.,]")  # Whole numbers may run on for long before the first fraction.
+                sample = text[(text.index < _SAMPLED_ROWS) | (marked & (marked.cumsum() <= _SAMPLED_MARKS))]
+                bare = cells.bare_numbers(split_units(sample)[0])
                 point, comma = cells.spellings(bare)
                 if (point | comma).sum() > 0.5 * (bare != "").sum():
                     proven |= {"point"} if (point & ~comma).any() else set()

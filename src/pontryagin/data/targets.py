@@ -47,7 +47,7 @@ class Target:
     def encode(self, table: Table, column: str) -> np.ndarray:
         """Standardised numbers or class numbers. NaN where missing, and −2 for a class that training never saw."""
         if not self.classes:
-            return (_amounts(table, column, self.unit) - self.mean) / self.scale
+            return (_amounts(table, column, self.unit, self.mean, self.scale) - self.mean) / self.scale
         return np.where(has_value(table, column), category_codes(table.texts(column), self.classes), np.nan)
 
     def decode(self, outputs: np.ndarray) -> np.ndarray:
@@ -88,8 +88,10 @@ def _unit(table: Table, name: str) -> str:
     return CLOCK if table.kind(name) == "time" else table.unit(name)
 
 
-def _amounts(table: Table, name: str, unit: str) -> np.ndarray:
-    return table.days(name, of_times=True)[0] * SECONDS_A_DAY if unit == CLOCK else table.numbers(name, unit)
+def _amounts(table: Table, name: str, unit: str, mean: float = 0.0, scale: float = 0.0) -> np.ndarray:
+    if unit == CLOCK:
+        return table.days(name, of_times=True)[0] * SECONDS_A_DAY
+    return table.numbers(name, unit, mean, scale)
 
 
 def has_value(table: Table, name: str) -> np.ndarray:

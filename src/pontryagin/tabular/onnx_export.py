@@ -58,6 +58,7 @@ def _category(graph: _Graph, feature: Feature, spelling: Spelling) -> list[str]:
     """ONNX cannot fold text, so the table holds each category's usual spellings, coded as `predict` would."""
     texts = [*feature.categories, *_USUAL_SPELLINGS, *spelling.missing]
     texts += [folded(text) for text in texts]
+    texts += [text.lstrip("0") or "0" for text in texts if text.isdecimal()]
     texts += [f"{text}.0" for text in texts if text.removeprefix("-").isdecimal()]  # As beside a gap in a data frame
     keys = sorted({form for text in texts for form in (text, text.lower(), text.upper(), text.title())})
     read = feature.codes(Table(pd.DataFrame({"cell": keys}), spelling), "cell")
