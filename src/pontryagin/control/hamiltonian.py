@@ -42,6 +42,11 @@ def _stack(tensors: list[Tensor]) -> Tensor:
     return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)
 
 
+def _is_channels_last(x: Tensor) -> bool:
+    """A 1×1 filter is contiguous in both formats, yet its strides decide that of the convolution's output."""
+    return x.ndim == 4 and x.stride(1) == 1 and x.stride(3) == x.shape[1]
+
+
 @dataclass
 class SweptStage:
     module: nn.Module
@@ -89,7 +94,7 @@ class Hamiltonians:
         self._regularizer, self._unit = regularizer, unit
         first = stages[0]
         self._shapes = {name: parameter.shape for name, parameter in first.parameters.items()}
-        self._channels_last = {name for name, p in first.parameters.items() if p.ndim == 4 and p.stride(1) == 1}
+        self._channels_last = {name for name, p in first.parameters.items() if _is_channels_last(p)}
         self.start = self.flatten(lambda stage, name: stage.parameters[name].detach())
         self._decays = None
         if any(any(stage.decays) for stage in stages):
