@@ -125,6 +125,16 @@ def test_training_measures_the_inputs_of_self_attention():
     torch.testing.assert_close(optimizer.state[model.attention.in_proj_weight]["inputs"][0], rows.T @ rows / len(rows))
 
 
+@pytest.mark.parametrize("one_memory", [False, True])
+def test_training_pools_the_inputs_of_cross_attention(one_memory):
+    model, x = pt.constrain(Attending("cross"), {"attention": pt.Binary()}), tokens()
+    if one_memory:  # Keys and values are then projected by one product.
+        model.attend = lambda query, key, _: model.attention(query, key, key)[0]
+    train(model, optimizer := pt.FastEMSA(model, lr=0), x, x[..., :3], 1)
+    rows = torch.cat(model.inputs(x)[: 2 if one_memory else 3], 1).detach().flatten(0, 1)
+    torch.testing.assert_close(optimizer.state[model.attention.in_proj_weight]["inputs"][0], rows.T @ rows / len(rows))
+
+
 @pytest.mark.parametrize("form", ["self", "separate"])
 def test_files_checkpoints_and_setting_free(form, tmp_path):
     model, x, path = Attending(form), tokens(), tmp_path / "file"

@@ -122,6 +122,33 @@ def test_lbfgs_asks_only_for_slopes_that_it_uses_and_gives_up_on_a_negligible_ri
     assert end is start and (values, slopes) == (3, 1)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_filter_of_one_pixel_keeps_its_memory_format(layout):
+    model, seen = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 2, 1)).to(memory_format=layout), set()
+    model[0].register_forward_hook(lambda _, __, output: seen.add(output.is_contiguous(memory_format=layout)))
+    train(model, pt.EMSA(model, iterations=2), torch.randn(4, 3, 5, 5), torch.randn(4, 2, 5, 5), 1)
+    assert seen == {True}
+
+
+@pytest.mark.parametrize("rho", ["auto", 5.0])
+def test_a_pass_whose_gradient_was_set_to_zeros_does_not_count(rho):
+    def stepped(discarded):
+        model, x = network(), regression()[0]
+        optimizer = pt.EMSA(model, rho=rho, iterations=2)
+
+        def closure(x=x):
+            optimizer.zero_grad(set_to_none=False)
+            (loss := model(x).square().mean()).backward()
+            return loss
+
+        if discarded:
+            closure(5 * x)
+        optimizer.step(closure)
+        return model
+
+    assert_same(stepped(True), stepped(False))
+
+
 def test_stages_are_replayed_in_their_own_memory_format():
     def trained(layout):
         torch.manual_seed(0)

@@ -1,14 +1,11 @@
 """A step's sampled rows. They count once their gradient has reached `.grad`, and go if it is thrown away."""
 
 import math
-from functools import partial
-from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from pontryagin.control.hooks import Hooks
 from pontryagin.control.layers import AffineLayer, working_dtype
+from pontryagin.control.pending import Pending, was_zeroed
 from pontryagin.control.rows import Draw, Sample
 
 _WITNESSED_ENTRIES = 4096
@@ -16,14 +13,11 @@ _WITNESSED_ENTRIES = 4096
 
 class Ledger:
     def __init__(self) -> None:
-        self._hooks = Hooks()
-        self.reset()
+        self.pending = Pending(self._commit)
+        self._forget()
 
     def reset(self) -> None:
-        self._hooks.remove_all()
-        self._committing: set[AffineLayer] = set()
-        # Held weakly, so that what a pass without weight gradients staged goes with its graph.
-        self.staged: dict[AffineLayer, WeakKeyDictionary[Draw, tuple[Tensor, Any]]] = {}
+        self.pending.reset()
         self._forget()
 
     def _forget(self) -> None:
@@ -54,26 +48,19 @@ class Ledger:
             return
         if self._was_zeroed(layer):
             self._forget()
-        self._commit_after(layer, layer.weight)
+        self.pending.watch(layer, layer.weight)
         self.note_arrival(draw)
-        self.staged.setdefault(layer, WeakKeyDictionary())[draw] = gradient, draw if hold else None
-
-    def _commit_after(self, layer: AffineLayer, weight: Tensor) -> None:
-        if layer not in self._committing:
-            self._committing.add(layer)
-            self._hooks.append(weight.register_post_accumulate_grad_hook(partial(self._commit, layer)))
+        self.pending.stage(layer, draw, (gradient, draw if hold else None))
 
     def _was_zeroed(self, current: AffineLayer) -> bool:
         """As after a step that `GradScaler` skipped."""
-        if (last := self.last_layer) is None:
-            return False
-        return last.weight.grad is None or (current is last and not last.weight.grad.any())
+        return (last := self.last_layer) is not None and was_zeroed(last.weight, by_values=current is last)
 
     def _commit(self, layer: AffineLayer, _: Tensor) -> None:
-        if not self.staged.get(layer):
+        if not (staged := self.pending.take(layer)):
             return
         sample = self.samples.setdefault(layer, Sample())
-        for draw, (gradient, _held) in self.staged.pop(layer).items():
+        for draw, (gradient, _held) in staged.items():
             sample.add(draw.rows(gradient), draw.derived)
         self.last_layer = min(self.last_layer or layer, layer, key=lambda seen: self._arrivals.get(seen, math.inf))
         if layer is self.last_layer:

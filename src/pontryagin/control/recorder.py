@@ -1,10 +1,12 @@
 """Hooks that watch an ordinary forward and backward pass, and hand a sample of each layer's rows to a ledger."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import ref
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves
@@ -23,11 +25,20 @@ _PASSES = ModuleTracker()
 
 
 class Recorder:
-    """Fills `ledger` and `heads` while `sampling` is set."""
+    """Fills `ledger` and `heads` while `sampling` is set.
 
-    def __init__(self, model: nn.Module, layers: list[AffineLayer], ledger: Ledger | None = None) -> None:
+    Cross-attention gives each part of one weight its own input. Their rows are pooled for the layers that `need_rows`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: list[AffineLayer],
+        ledger: Ledger | None = None,
+        need_rows: Callable[[AffineLayer], Any] = lambda _: False,
+    ) -> None:
         self._model, self.ledger, self.heads = ref(model), ledger or Ledger(), Heads()
-        self.sampling, self._salt = True, 0
+        self.sampling, self._salt, self._need_rows = True, 0, need_rows
         self.follows_derivatives = self.saw_empty_batch = self._heard = False
         self.head: AffineLayer | None = None  # The one with most energy. Its rows are counted between samplings too.
         self._rows_run: dict[AffineLayer, int] = {}
@@ -102,7 +113,7 @@ class Recorder:
         if z.is_nested or torch.jit.is_tracing() or not ((count := self._count(layer, z)) and self.sampling):
             return None
         if not (replayed := _PASSES.is_bw):  # What is staged was left by a pass that computed no weight gradient.
-            self.ledger.staged, self._arrived = {}, {}
+            self.ledger.pending.staged, self._arrived = {}, {}
         # Sparse inputs, other devices' replicas and torch.func's wrapped tensors go unsampled.
         plain = layer.weight.requires_grad and x.layout == torch.strided and z.device == layer.weight.device
         if not plain or torch.func.debug_unwrap(z) is not z:
@@ -128,8 +139,10 @@ class Recorder:
         for use in products_at(node, self._layers, unpack=False):
             layer, states = self._layers[use.parameter], use.states
             as_linear = use.outputs_first and use.rows_first and not layer.transposed
-            if as_linear and states is not None and states.layout == torch.strided and len(states):
-                node.register_prehook(partial(self._on_product_gradient, self._draw(layer, None, states, len(states))))
+            wanted = as_linear and (use.part_from is None or self._need_rows(layer))
+            if wanted and states is not None and states.layout == torch.strided and len(states):
+                draw = self._draw(layer, None, states, len(states))
+                node.register_prehook(partial(self._on_product_gradient, draw, use.part_from))
                 return layer
         return None
 
@@ -152,10 +165,13 @@ class Recorder:
         if self._aliasing and operand.requires_grad and not operand.is_leaf:
             operand.register_hook(partial(self._on_operand_gradient, draw))
 
-    def _on_product_gradient(self, draw: Draw, gradients: tuple[Tensor | None]) -> None:
+    def _on_product_gradient(self, draw: Draw, part_from: int | None, gradients: tuple[Tensor | None]) -> None:
         # Its uses inside `create_graph` passes go unseen, so under a loss with derivatives the gradient tells more.
-        if not (torch.is_grad_enabled() or self.follows_derivatives):
-            self._on_result_gradient(draw, gradients[0])
+        if (gradient := gradients[0]) is None or torch.is_grad_enabled() or self.follows_derivatives:
+            return
+        if part_from is not None:
+            gradient = F.pad(gradient, (part_from, draw.layer.outputs - part_from - gradient.shape[1]))
+        self._on_result_gradient(draw, gradient)
 
     def _on_result_gradient(self, draw: Draw, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or torch.func.debug_unwrap(gradient) is not gradient:

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from pontryagin.control.kernels import differentiable_kernels
+from pontryagin.control.pending import Pending, was_zeroed
 from pontryagin.control.replay import RandomState
 from pontryagin.control.tape import Call, Tape
 
@@ -26,6 +26,14 @@ class SweptCall:
     gradient: Tensor
 
 
+class _Witness(NamedTuple):
+    """The first parameter to get a gradient, and that gradient's size after the backward pass."""
+
+    stage: nn.Module
+    parameter: Tensor
+    size: Tensor
+
+
 def _kernels_of_the_replay(stage: nn.Module) -> AbstractContextManager[None]:
     """Other kernels round otherwise and draw other dropout masks, so the replay could not repeat their sweep."""
     return differentiable_kernels(stage) if torch.is_grad_enabled() else nullcontext()
@@ -38,16 +46,13 @@ class Sweep:
         self.calls: dict[nn.Module, list[SweptCall]] = {}
         self._names = stages
         self._recording = True
-        # Held weakly, so that what a pass without weight gradients staged goes with its graph.
-        self._staged: dict[nn.Module, WeakKeyDictionary[object, SweptCall]] = {}
-        self._committing: dict[Tensor, RemovableHandle] = {}
-        self._witness: tuple[Tensor, Tensor] | None = None
+        self._pending = Pending(self._commit)
+        self._witness: _Witness | None = None
         self.tape = Tape(stages, self._follow, wanted=self._wanted, around=_kernels_of_the_replay)
 
     def remove(self) -> None:
         self.tape.remove()
-        for handle in self._committing.values():
-            handle.remove()
+        self._pending.reset()
 
     def clear(self) -> None:
         self.calls, self._witness = {}, None
@@ -62,9 +67,9 @@ class Sweep:
 
     def rescaling(self) -> float:
         """What a loss scaler or clipping has multiplied `.grad` by since the backward pass."""
-        if self._witness is None or self._witness[0].grad is None:
+        if self._witness is None or (gradient := self._witness.parameter.grad) is None:
             return 1.0
-        return float((self._witness[0].grad.abs().sum() / self._witness[1]).nan_to_num(1, 1, 1))
+        return float((gradient.abs().sum() / self._witness.size).nan_to_num(1, 1, 1))
 
     def _wanted(self) -> bool:
         return self._recording and torch.is_grad_enabled()
@@ -78,22 +83,23 @@ class Sweep:
         if not call.output.requires_grad:
             return
         for parameter in stage.parameters():
-            if isinstance(parameter, nn.Parameter) and parameter.requires_grad and parameter not in self._committing:
-                self._committing[parameter] = parameter.register_post_accumulate_grad_hook(partial(self._commit, stage))
+            if isinstance(parameter, nn.Parameter) and parameter.requires_grad:
+                self._pending.watch(stage, parameter)
         swept = partial(SweptCall, call.state, call.output.detach(), call.random, call.may_overwrite_state)
         call.output.register_hook(partial(self._stage, stage, swept))
 
     def _stage(self, stage: nn.Module, call: "partial[SweptCall]", gradient: Tensor | None) -> None:
         if gradient is None or torch.is_grad_enabled():
             return
-        if self._witness is not None and self._witness[0].grad is None:
-            self.clear()  # The user has thrown that gradient away.
-        self._staged.setdefault(stage, WeakKeyDictionary())[call] = call(gradient.detach().clone())
+        if (seen := self._witness) and was_zeroed(seen.parameter, by_values=seen.stage is stage and bool(seen.size)):
+            self.clear()
+        self._pending.stage(stage, call, call(gradient.detach().clone()))
 
     def _commit(self, stage: nn.Module, parameter: Tensor) -> None:
         if not self._recording:
             return
-        if self._staged.get(stage):
-            self.calls.setdefault(stage, []).extend(self._staged.pop(stage).values())
-        if parameter.grad is not None and parameter.numel() and (not self._witness or self._witness[0] is parameter):
-            self._witness = parameter, parameter.grad.detach().abs().sum()
+        if staged := self._pending.take(stage):
+            self.calls.setdefault(stage, []).extend(staged.values())
+        witnessing = not self._witness or self._witness.parameter is parameter
+        if witnessing and parameter.grad is not None and parameter.numel():
+            self._witness = _Witness(stage, parameter, parameter.grad.detach().abs().sum())

@@ -20,6 +20,7 @@ class Use(NamedTuple):
     states: Tensor | None = None  # (rows, inputs); None for a bias
     outputs_first: bool = True  # Whether the weight is stored as (outputs, inputs), as in `nn.Linear`
     rows_first: bool = True  # Whether the product is laid out as (rows, outputs)
+    part_from: int | None = None  # If the weight was split along its first axis, where this part of it starts
 
     def costates(self, gradient: Tensor | None) -> Tensor | None:
         """The gradient at `output` as (rows, outputs), or None if it has no such rows."""
@@ -38,24 +39,29 @@ def walk(nodes: Iterable[Any], enter: Callable[[Any], bool]) -> None:
             waiting += [source for source, _ in inputs]
 
 
-def _leaf(node: Any) -> tuple[Tensor | None, bool]:
-    """The tensor behind a chain of transposes and autocast's copy, and whether it arrives transposed."""
-    transposed = False
+def _leaf(node: Any, output: int) -> tuple[Tensor | None, bool, int | None]:
+    """The tensor behind transposes, autocast's copy and a split; whether it arrives transposed; and `part_from`."""
+    transposed, part_from = False, None
     while type(node).__name__ in ("TBackward0", "PermuteBackward0"):
-        node, transposed = node.next_functions[0][0], not transposed
-    node = node.next_functions[0][0] if type(node).__name__ == "ToCopyBackward0" else node
-    return getattr(node, "variable", None), transposed
+        (node, output), transposed = node.next_functions[0], not transposed
+    if type(node).__name__ == "ToCopyBackward0":
+        node, output = node.next_functions[0]
+    if (kind := type(node).__name__) in ("SplitBackward0", "SplitWithSizesBackward0") and node._saved_dim == 0:
+        even = kind == "SplitBackward0"
+        part_from = node._saved_split_size * output if even else sum(node._saved_split_sizes[:output])
+        node = node.next_functions[0][0]
+    return getattr(node, "variable", None), transposed, part_from
 
 
 def products_at(node: Any, weights: Container[Tensor], unpack: bool) -> Iterator[Use]:
     """To `unpack` states that activation checkpointing has packed runs their whole segment again."""
     for on_right, other in zip((True, False), _OPERANDS.get(type(node).__name__, ()), strict=False):
-        weight, transposed = _leaf(node.next_functions[-1 if on_right else -2][0])
+        weight, transposed, part_from = _leaf(*node.next_functions[-1 if on_right else -2])
         if weight is None or weight not in weights or (not unpack and getattr(node, f"_raw{other}").unpack_hook):
             continue
         if (states := getattr(node, other) if unpack else getattr(node, f"_raw{other}").data) is not None:
             states = states.detach() if on_right else states.detach().t()
-            yield Use(weight, GradientEdge(node, 0), states, transposed == on_right, on_right)
+            yield Use(weight, GradientEdge(node, 0), states, transposed == on_right, on_right, part_from)
 
 
 def find_uses(output: Tensor, parameters: Collection[Tensor]) -> list[Use]:
@@ -69,12 +75,13 @@ def find_uses(output: Tensor, parameters: Collection[Tensor]) -> list[Use]:
         for source, _ in node.next_functions[: _ADDENDS.get(type(node).__name__, 0)]:
             if (bias := getattr(source, "variable", None)) in wanted and bias.ndim == 1:
                 uses.append(Use(bias, GradientEdge(node, 0)))
-        uses.extend(filter(_is_uncast, products_at(node, wanted, unpack=True)))
+        uses.extend(filter(_is_whole_and_uncast, products_at(node, wanted, unpack=True)))
         return True
 
     walk([output.grad_fn], enter)
     return uses
 
 
-def _is_uncast(use: Any) -> bool:
-    return (use.states.dtype, use.states.device) == (use.parameter.dtype, use.parameter.device)
+def _is_whole_and_uncast(use: Any) -> bool:
+    uncast = (use.states.dtype, use.states.device) == (use.parameter.dtype, use.parameter.device)
+    return uncast and use.part_from is None

@@ -187,9 +187,8 @@ class ClosedForm(Rule):
         return torch.where(share > 0, share, 1)
 
     def _spectral(self, stride: Stride) -> Tensor | None:
-        if (
-            self.group["norm"] == "auto"
-        ):  # Early on, the spectral norm stirs directions that the data does not pin down.
+        if self.group["norm"] == "auto":
+            # Early on, the spectral norm stirs directions that the data does not pin down.
             return self._gainful if stride.control.precise else None
         return torch.ones_like(self.reach) if self.group["norm"] == "spectral" else None
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pontryagin.control.layers import AffineLayer
 from pontryagin.control.recorder import Recorder
 from pontryagin.curvature.moments import Moments, Sides, measure
+from pontryagin.models.constraints import set_of
 from pontryagin.optim.arrangement import Arrangement
 from pontryagin.optim.checks import check_not_sharded
 from pontryagin.optim.pretrained import trained_among
@@ -57,7 +58,7 @@ class Ranks:
         check_not_sharded(parts, "FastEMSA")
 
     def recorder_for(self, model: nn.Module, layers: list[AffineLayer]) -> Recorder:
-        return Recorder(model, layers)
+        return Recorder(model, layers, need_rows=set_of)  # The rule for a set takes no A from gradients.
 
     def judge(self, weights: list[Tensor]) -> dict[Tensor, bool]:
         return trained_among(weights)

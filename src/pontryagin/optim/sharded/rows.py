@@ -28,9 +28,8 @@ class ShardLedger(Ledger):
         self._reduced: tuple[Any, Tensor] | None = None  # A parameter, and its shard's gradient's size after backward
 
     def follow(self, layer: AffineLayer, weight: Tensor, shard: Tensor) -> None:
-        if layer not in self._committing:
-            self._commit_after(layer, weight)
-            self._hooks.append(shard.register_post_accumulate_grad_hook(partial(self._on_reduced, layer)))
+        if self.pending.watch(layer, weight):
+            self.pending.hooks.append(shard.register_post_accumulate_grad_hook(partial(self._on_reduced, layer)))
 
     def _on_reduced(self, layer: AffineLayer, shard: Any) -> None:
         if layer is self.last_layer:
