@@ -1,5 +1,6 @@
 import math
 from statistics import median
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from problems import assert_same, flat, mlp, regression, train
 import pontryagin as pt
 from pontryagin.comparison.contest import Contest, Result
 from pontryagin.comparison.tuning import tune_rate
+from pontryagin.tabular.scores import target_loss
 from pontryagin.training.methods import make_optimizer
 
 
@@ -77,3 +79,9 @@ def test_muon_trains_convolutions_in_either_layout():
         assert not torch.equal(model[1][0].weight, start)
         ends.append(model)
     assert_same(*ends, 1e-3)
+
+
+def test_a_test_label_that_training_never_saw_is_left_out_of_a_tables_loss():
+    output, labels = torch.randn(4, 3), torch.tensor([0, -2, 2, 1])
+    loss = target_loss([SimpleNamespace(classes=["a", "b", "c"], width=3)])(output, labels[:, None].float())
+    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(output, labels, ignore_index=-2))

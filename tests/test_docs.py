@@ -22,7 +22,15 @@ def test_python_examples(page, tmp_path, monkeypatch):
     assert all(parameter.isfinite().all() for parameter in scope["model"].parameters())
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
-    assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    pages, pattern = {*PAGES, *ROOT.glob("*.md")}, r"\]\((?!http)([^)#]*)#?([^)]*)\)"
+    links = [(page, *link) for page in pages for link in re.findall(pattern, page.read_text())]
+    assert any(anchor for *_, anchor in links)
+    for page, path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)

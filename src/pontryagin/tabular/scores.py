@@ -30,7 +30,13 @@ def target_loss(targets: list[Target]) -> Loss:
     """Their mean. For numbers alone it is PyTorch's own function, which `fit` knows for a sum of squares."""
     if not any(target.classes for target in targets):
         return F.mse_loss
-    return lambda output, y: row_losses(targets, output, y).mean()
+
+    def loss(output: Tensor, y: Tensor) -> Tensor:
+        # A label that training never saw is negative, and has no score to be judged by.
+        judged = (y >= 0) | y.new_tensor([not target.classes for target in targets], dtype=torch.bool)
+        return row_losses(targets, output, y).sum() / judged.sum().clamp_min(1)
+
+    return loss
 
 
 def weighted_loss(targets: list[Target]) -> Loss:

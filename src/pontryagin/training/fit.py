@@ -105,7 +105,7 @@ def fit(
     if isinstance(model, Perceptron) and data is not None:
         return _fit_perceptron(model, batches, epochs)
     if checkpoint is not None and isinstance(batches, LoaderBatches):
-        raise ValueError("A DataLoader's position cannot be saved. To use checkpoint=, give the data as (x, y).")
+        raise ValueError("checkpoint= needs data as (x, y): a place in a Dataset or DataLoader cannot be saved.")
 
     check_not_sharded(model.modules(), "fit")
     if data is not None:
