@@ -88,6 +88,24 @@ def test_input_layers_are_scaled_to_the_waves_of_the_residual(frequency, gains):
     assert same_weights(model[2:], before[2:])
 
 
+def test_output_layers_are_not_scaled():
+    x, line = unit_interval(128), nn.Linear(1, 1)
+    heads = nn.ModuleList([nn.Linear(1, 16), nn.Linear(16, 1), nn.Linear(16, 1)])
+    before, y = copy.deepcopy([line, heads[2]]), 4 * line(x).detach()
+    sharpen(pt.CoupledEMSA(line), lambda: {"": line(x) - y})
+    sharpen(pt.CoupledEMSA(heads), lambda: {"": heads[2](heads[0](x).tanh()) - 50 * (25 * x).sin()})
+    assert all(map(same_weights, [line, heads[2]], before))
+
+
+def test_a_scale_at_which_the_residuals_fail_is_passed_over():
+    model, x = network(), unit_interval(128)
+    before = copy.deepcopy(model)
+    limit = 1.5 * before[0].weight.norm().detach()
+    root = lambda: torch.linalg.cholesky((limit - model[0].weight.norm()).view(1, 1))  # noqa: E731
+    sharpen(pt.CoupledEMSA(model), lambda: {"": root() * model(x) - (25 * x).sin()})
+    assert same_weights(model, before)
+
+
 def largest_gap(model, truth):
     x = torch.linspace(0, 1, 200)[:, None]
     return (model(x) - truth(x)).abs().max().item()
@@ -124,6 +142,62 @@ def test_rows_that_are_tied_together_are_all_computed():
     pt.solve(model, lambda: (u := model(x)) - u.mean() - (y - y.mean()), tolerance=1e-9)
     assert computed.count(3000) == len(computed) - 1  # The one is the check.
     assert model.weight.item() == pytest.approx(3)
+
+
+@pytest.mark.parametrize("tie", ["a mean that starts at 0", "a buffer that is written"])
+def test_rows_that_are_tied_only_once_the_weights_move_are_all_computed(tie):
+    model, x, held = nn.Linear(1, 1), unit_interval(3000), torch.zeros(3000, 1)
+    nn.init.zeros_(model.weight)
+
+    def residuals():
+        if tie == "a mean that starts at 0":
+            return (u := model(x)) - u.mean() - 3 * (x - x.mean())
+        held[:] = model(x).detach()
+        return model(x) - 3 * x + 0.1 * (held - 3 * x)
+
+    run = pt.solve(model, residuals, tolerance=1e-9, steps=30)
+    assert run.stop_reason == "tolerance"
+    assert residuals().abs().max() < 1e-8
+
+
+def test_rows_that_the_function_converts_and_keeps_stay_whole():
+    model, x = nn.Linear(1, 1), unit_interval(3000)
+    data = SimpleNamespace(x=x, y=3 * x)
+
+    def residuals():
+        data.x = data.x.detach().requires_grad_()
+        data.y = data.y.to(u := model(data.x))
+        return u - data.y
+
+    pt.solve(model, residuals, steps=2)
+    assert len(data.x) == len(data.y) == 3000
+
+
+def test_a_tolerance_is_met_on_all_fixed_rows():
+    model, x = nn.Linear(2, 1), torch.cat([unit_interval(20000), torch.zeros(20000, 1)], 1)
+    x[0, 1] = 1  # Only this row tells the second weight.
+    y = x.sum(1, keepdim=True)
+    run = pt.solve(model, lambda: model(x) - y, tolerance=1e-6, steps=12)
+    assert (run.stop_reason == "tolerance") == (run.residuals["residual"] <= 1e-6)
+
+
+def test_the_report_computes_each_long_term_about_once():
+    model, x, computed = nn.Linear(1, 1), unit_interval(30000), []
+    model.register_forward_hook(lambda _, __, output: computed.append(len(output)))
+    terms = {"a": (x, x.sin()), "b": (x[:20000], x[:20000].cos())}
+    run = pt.solve(model, lambda: {name: model(x) - y for name, (x, y) in terms.items()}, steps=1)
+    assert computed.count(20000) == 1
+    assert run.residuals == pytest.approx(
+        {n: (model(x) - y).norm().item() / len(x) ** 0.5 for n, (x, y) in terms.items()}
+    )
+
+
+def test_a_checkpoint_carries_on_after_a_row_is_added(tmp_path):
+    model, x = nn.Linear(1, 1), unit_interval(3001)
+    y = x + torch.randn(3001, 1).sign()
+    pt.solve(model, lambda: model(x[:3000]) - y[:3000], steps=2, checkpoint=tmp_path / "solve.ckpt")
+    run = pt.solve(model, lambda: model(x) - y, steps=4, checkpoint=tmp_path / "solve.ckpt")
+    assert run.history["rows"][2:] == [128, 128]
 
 
 def test_parts_of_noisy_rows_end_at_the_least_squares_of_them_all():
@@ -393,6 +467,10 @@ def test_a_forward_deepxde_problem_with_a_known_field_and_a_flux(dde):
     assert error(model.net) < 1e-4
     with pytest.raises(InputError, match="takes a deepxde"):
         pt.from_deepxde(model.net)
+    assert pt.from_deepxde(model, rate := dde.Variable(1.0))["model"]["variable 0"] is rate
+    data.bcs.append(dde.icbc.PointSetBC(np.zeros((9, 1)), np.zeros((9, 1)), batch_size=3))
+    with pytest.raises(InputError, match="batch_size"):
+        pt.from_deepxde(model)
 
 
 def test_points_gather_where_the_residual_is_and_grow_when_the_fit_bends():

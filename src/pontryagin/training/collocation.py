@@ -20,7 +20,8 @@ FIRST_COUNT = 128
 LARGEST_DRAW = 512  # For a survey, unless a step itself takes more
 _POOL = 4  # Points and rows are picked from so many times their number.
 _SHORTEST_SLICED = 2048  # Slicing slows every operation, which a shorter term does not repay.
-_ROUNDING = 1e-10
+_FEWEST_COMPARED = 7
+_SAME, _ROUNDING, _LEAST_GAP = 1e-6, 1e-10, 1e-14  # The gap slicing may leave: of a term now, at first, and outright
 
 # Which rows to keep of the fixed terms of each length. Terms of one length tend to be at the same points.
 Rows = dict[int, Tensor]
@@ -55,6 +56,7 @@ class Collocation:
     device: torch.device
     lengths: dict[str, int] = field(default_factory=dict)  # Of the fixed terms that a step may take a part of
     sliced: set[int] = field(default_factory=set)  # The lengths whose other rows are not even computed
+    _first_squares: dict[str, float] = field(default_factory=dict)
     _widening: bool = True  # It slows every operation, so it ends once a call has had no use for it.
 
     def draw(self, count: int) -> Tensor | None:
@@ -85,30 +87,18 @@ class Collocation:
 
     def try_slicing(self, points: Tensor | None, whole: Terms, random: RandomState) -> None:
         """Slices from now on, if that gives the values in `whole`, which were computed from that random state."""
+        self._first_squares = mean_squares(whole)
         rows = self.draw_rows({n: FIRST_COUNT for n in self.lengths.values() if n >= _SHORTEST_SLICED})
         with random.replayed():
-            found = self._call_sliced(points, rows) if rows else None
-        if found is not None:
-            pairs = zip(self._cut(found, rows).values(), self._cut(whole, rows).values(), strict=True)
-            if all(a.shape == b.shape and (a - b).norm() <= _ROUNDING * b.norm() + _ROUNDING**1.4 for a, b in pairs):
+            if rows and self._slicing_gives(self._cut(whole, rows), points, rows):
                 self.sliced = set(rows)
 
     def survey(self, count: int, row_counts: Mapping[int, int] | None = None) -> Survey:
         """In several draws if need be, so that no graph is much larger than a step's."""
         size = count * min(_POOL, max(1, LARGEST_DRAW // count))
         draws = [self.draw(size) for _ in range(math.ceil(_POOL * count / size) if self.points else 1)]
+        self._check_slicing()
         rows = self.draw_rows({n: _POOL * kept for n, kept in (row_counts or {}).items() if n in self.sliced})
-        return self._survey(draws, rows)
-
-    def whole_survey(self, count: int) -> Survey:
-        """With all fixed rows. The longest are computed in parts, which is faster and takes far less memory."""
-        if not self.sliced:
-            return self.survey(count)
-        parts = math.ceil((longest := max(self.sliced)) / (_SHORTEST_SLICED - 1))
-        draws = [self.draw(math.ceil(_POOL * count / parts)) for _ in range(parts)]
-        return self._survey(draws, {longest: torch.arange(longest, device=self.device)})
-
-    def _survey(self, draws: list[Tensor | None], rows: Rows) -> Survey:
         found = []
         for number, points in enumerate(draws):
             part = {length: kept.tensor_split(len(draws))[number] for length, kept in rows.items()}
@@ -116,6 +106,45 @@ class Collocation:
             check_same_names(found[0], found[-1])
         terms = {name: torch.cat([part[name] for part in found]) for name in found[0]}
         return Survey(torch.cat(draws) if self.points else None, terms, mean_squares(terms), rows)  # type: ignore[arg-type]
+
+    def whole_squares(self, count: int) -> dict[str, float]:
+        """Mean squares over all fixed rows. Sliced terms are computed in parts, which takes far less memory."""
+        squares = self.survey(count, dict.fromkeys(self.sliced, FIRST_COUNT)).mean_squares
+        for length in sorted(self.sliced):
+            names = [name for name, n in self.lengths.items() if n == length]
+            points, others = self.draw(FIRST_COUNT), self.draw_rows(dict.fromkeys(self.sliced - {length}, FIRST_COUNT))
+            squares |= dict.fromkeys(names, 0.0)
+            for part in torch.arange(length, device=self.device).tensor_split(length // (_SHORTEST_SLICED - 1) + 1):
+                found = mean_squares(self.terms(points, others | {length: part}))
+                squares |= {name: squares[name] + found[name] * len(part) / length for name in names}
+        return squares
+
+    def _check_slicing(self) -> None:
+        """Ends it if a row's value depends on the company it keeps, as through a mean that was 0 at the start."""
+        if not self.sliced:
+            return
+        with RandomState(self.device).replayed():
+            points, rows = self.draw(FIRST_COUNT), self.draw_rows(dict.fromkeys(self.sliced, FIRST_COUNT))
+            with RandomState(self.device).replayed():
+                terms = self.terms(points, rows)
+            names = [name for name, n in self.lengths.items() if n in rows]
+            few = max(_FEWEST_COMPARED, *(terms[name].shape[1] + 1 for name in names))
+            terms |= {name: terms[name][:few] for name in names}
+            if not self._slicing_gives(terms, points, {n: kept[:few] for n, kept in rows.items()}):
+                self.sliced = set()
+
+    def _slicing_gives(self, expected: Terms, points: Tensor | None, rows: Rows) -> bool:
+        if (found := self._call_sliced(points, rows)) is None:
+            return False
+        found = self._cut(found, rows)
+        if any(found[name].shape != term.shape for name, term in expected.items()):
+            return False
+        gaps = mean_squares({name: found[name].nan_to_num() - term.nan_to_num() for name, term in expected.items()})
+        # Rounding follows the size of what cancels in a residual, for which its size at the start stands.
+        return not any(
+            gaps[name] > _SAME**2 * square + _ROUNDING**2 * self._first_squares[name] + _LEAST_GAP**2
+            for name, square in mean_squares({name: term.nan_to_num() for name, term in expected.items()}).items()
+        )
 
     def _cut(self, terms: Terms, rows: Rows) -> Terms:
         return {
@@ -137,8 +166,9 @@ class Collocation:
         """None for code that cannot run on a part of its rows. A fault of its own shows again when it runs whole."""
         random = RandomState(self.device)
         try:
-            terms = self._call(points, Slicing(rows))
-            if all(len(terms[name]) in (n, len(rows[n])) for name, n in self.lengths.items() if n in rows):
+            terms = self._call(points, slicing := Slicing(rows))
+            fitting = (len(terms[name]) in (n, len(rows[n])) for name, n in self.lengths.items() if n in rows)
+            if all(fitting) and not slicing.lost_a_write:
                 return terms
         except Exception:
             pass

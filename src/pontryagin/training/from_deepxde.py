@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pontryagin.errors import InputError
 
 
-def from_deepxde(model: Any, variables: Iterable[Tensor] | None = None) -> dict[str, Any]:
+def from_deepxde(model: Any, variables: Tensor | Iterable[Tensor] | None = None) -> dict[str, Any]:
     """The arguments of `solve` for a DeepXDE problem: `pt.solve(**pt.from_deepxde(model))`.
 
     Conditions keep DeepXDE's points, and the equations get fresh ones from its geometry.
@@ -25,6 +25,8 @@ def from_deepxde(model: Any, variables: Iterable[Tensor] | None = None) -> dict[
         raise InputError("from_deepxde takes a deepxde.Model of a PDE or a TimePDE, with DDE_BACKEND=pytorch.")
     if deepxde.config.autodiff != "reverse":
         raise InputError('from_deepxde needs deepxde.config.set_default_autodiff("reverse"), which is the default.')
+    if any(getattr(condition, "batch_size", None) for condition in model.data.bcs):
+        raise InputError("Only one batch of a condition would be fitted. Remove its batch_size: solve picks the rows.")
     conditions = [f"{type(condition).__name__} {number}" for number, condition in enumerate(model.data.bcs)]
 
     def residuals(points: Tensor) -> dict[str, Tensor]:
@@ -40,5 +42,6 @@ def from_deepxde(model: Any, variables: Iterable[Tensor] | None = None) -> dict[
         return dict(zip(equations + conditions, errors, strict=True))
 
     unknowns = model.external_trainable_variables if variables is None else variables
+    unknowns = [unknowns] if isinstance(unknowns, Tensor) else unknowns
     named = {"net": network} | {f"variable {number}": variable for number, variable in enumerate(unknowns)}
     return {"model": named, "residuals": residuals, "points": model.data.geom.random_points}

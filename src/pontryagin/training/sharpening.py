@@ -7,7 +7,6 @@ under which the linearised network is likeliest to have made the residual.
 
 import math
 from collections.abc import Callable
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -30,21 +29,24 @@ _COST_OF_DISTANCE = 0.2  # of each factor e by which ‖r‖ exceeds ‖J‖. It
 
 
 def _input_weights(unknowns: Unknowns) -> list[Tensor]:
-    """Those of the dense layers that begin a network, or that cannot follow the dense layer before them."""
+    """Those of the dense layers that cannot follow the one before them, if any, and that a later one can follow."""
     found: dict[Tensor, None] = {}
     for network in unknowns.networks:
-        layers = [module for module in network.modules() if type(module) is nn.Linear]
-        for before, layer in pairwise([None, *layers]):
-            if layer is not None and (before is None or before.out_features != layer.in_features):
+        layers = [module for module in network.modules() if isinstance(module, nn.Linear)]
+        for number, layer in enumerate(layers):
+            begins = not number or layers[number - 1].out_features != layer.in_features
+            hidden = any(later.in_features == layer.out_features for later in layers[number + 1 :])
+            if begins and hidden and type(layer) is nn.Linear and layer.weight.requires_grad:
                 found |= dict.fromkeys(parameter for parameter in layer.parameters() if parameter.requires_grad)
     return list(found)
 
 
-def _surprise(optimizer: CoupledEMSA, term: Tensor) -> float:
-    rows = max(1, min(_MOST_ROWS, optimizer.most_rows) // term.shape[1])
+def _surprise(optimizer: CoupledEMSA, batch: Callable[[], Terms], name: str) -> float:
     try:
+        term = batch()[name]
+        rows = max(1, min(_MOST_ROWS, optimizer.most_rows) // term.shape[1])
         problem = optimizer.linearise({"": term[:: math.ceil(len(term) / rows)]}, Weighting())
-    except InputError:  # It overflows.
+    except (InputError, torch.linalg.LinAlgError):  # It overflows.
         return math.inf
     if problem.sample is not None:
         return math.inf
@@ -75,5 +77,5 @@ def sharpen(optimizer: CoupledEMSA, batch: Callable[[], Terms]) -> None:
     for gain in _GAINS:
         scale(gain)
         with random.replayed():
-            surprises[gain] = _surprise(optimizer, batch()[farthest]) + (_LEAST_ADVANTAGE if gain > 1 else 0)
+            surprises[gain] = _surprise(optimizer, batch, farthest) + (_LEAST_ADVANTAGE if gain > 1 else 0)
     scale(min(_MOST_GAIN, min(surprises, key=surprises.__getitem__)))

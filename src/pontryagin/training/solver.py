@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from pontryagin.control.replay import RandomState
 from pontryagin.control.terms import Terms, check_finite, flatten
 from pontryagin.errors import InputError
 from pontryagin.optim.coupled_emsa import FRESH_MOMENTUM, CoupledEMSA
@@ -121,21 +122,34 @@ class Solver:
     def _past_loss(self, entry: int) -> float:
         return self._loss({name: self.run.history[TERM_COLUMN + name][entry] ** 2 for name in self._now.best_squares})
 
+    def _meets_tolerance(self, survey: Survey) -> bool:
+        """A sample of fixed rows may lack the few that are not yet fitted, so all of them have the last word."""
+        if self.tolerance is None or max(survey.mean_squares.values()) > self.tolerance**2:
+            return False
+        if not survey.rows:
+            return True
+        with RandomState(self.unknowns.device).replayed():  # A resumed run asks again, and must draw the same after.
+            squares = self.problem.whole_squares(self._count)
+        return all(squares[name] <= self.tolerance**2 for name in self.problem.lengths)
+
     def _reason(self, survey: Survey) -> str:
-        if self.tolerance is not None and max(survey.mean_squares.values()) <= self.tolerance**2:
+        if self._meets_tolerance(survey):
             self._keep(survey)
             return "tolerance"
         if self.run.stop_reason or self._spent() < 1:
             return self.run.stop_reason
         return "steps" if self.budget.steps and self.run.steps >= self.budget.steps else "max_seconds"
 
+    def _look(self) -> Survey:
+        return self.problem.survey(self._count, self._row_counts)
+
     def _survey(self) -> Survey:
         """At fresh points. Weights that overflow there give way to the best so far."""
-        if not (survey := self.problem.survey(self._count, self._row_counts)).finite:
+        if not (survey := self._look()).finite:
             self.unknowns.place(self._now.best)
             self.optimizer.rho *= _RETREAT
             self.optimizer.rejected_steps += 1
-            check_finite((survey := self.problem.survey(self._count, self._row_counts)).terms)
+            check_finite((survey := self._look()).terms)
         return survey
 
     def _keep(self, survey: Survey) -> None:
@@ -173,7 +187,7 @@ class Solver:
             if not math.isfinite(loss) or (near := not (step + 1) % _WARM_ROUND and self._distance() < _NEAR):
                 break
             self.show(self._spent(), loss)
-        survey = self.problem.survey(self._count, self._row_counts)
+        survey = self._look()
         if not (near and survey.finite) and not self._loss(survey.mean_squares) < self._loss(before.mean_squares):
             self.unknowns.place(self._now.best)
             survey = before
@@ -236,7 +250,7 @@ class Solver:
         """Once a survey holds all of a term's rows. On noisy ones, a lucky sample would beat even the least squares."""
         present = self.unknowns.vector()
         self.unknowns.place(self._now.best)
-        self._now.best_squares = self.problem.survey(self._count, self._row_counts).mean_squares
+        self._now.best_squares = self._look().mean_squares
         self.unknowns.place(present)
 
     def _stalled(self) -> bool:
@@ -275,7 +289,7 @@ class Solver:
 
     def _report(self) -> None:
         run = self.run
-        squares = self.problem.whole_survey(self._count).mean_squares
+        squares = self.problem.whole_squares(self._count)
         run.residuals = {name: math.sqrt(value) for name, value in squares.items()}
         run.coefficients = {name: tensor.detach().clone() for name, tensor in self.unknowns.coefficients.items()}
         if run.stop_reason == "converged" and (found := self._estimate()):
@@ -302,5 +316,9 @@ class Solver:
         self._points, self._stages = PointCount(**state["points"]), Stages(**state["stages"])
         self._began, self._saved = time.perf_counter() - self._now.elapsed, self._now.elapsed
         survey = Survey(**state["survey"]).to(self.unknowns.device)
+        lengths = list(self.problem.lengths.values())
+        if not {*self._points.rows, *survey.rows} <= set(lengths):  # A table has gained or lost a few rows.
+            self._points.rows = dict.fromkeys(lengths, max(self._points.rows.values(), default=FIRST_COUNT))
+            return self._survey()
         # If more points now fit, the saved pool may be too small to pick them from.
         return survey if survey.points is None or len(survey.points) >= self._count else self._survey()
