@@ -8,7 +8,8 @@ import pontryagin as pt
 
 
 def regression(rows=128, inputs=4, seed=0):
-    x = torch.rand(rows, inputs, generator=torch.Generator().manual_seed(seed)) * 2 - 1
+    x = torch.rand(rows, inputs, generator=torch.Generator().manual_seed(seed), device="cpu") * 2 - 1
+    x = x.to(torch.get_default_device())
     return x, torch.sin(2 * x[:, :1] + x[:, 1:2]) + x[:, -1:] * x[:, :1]
 
 

@@ -24,12 +24,13 @@ class PausedPass(threading.Thread):
         super().__init__(daemon=True)
         self.waiting_with: Any = None
         self._forward, self._variables = forward, contextvars.copy_context()
+        self._device = torch.get_default_device()  # Each thread has its own.
         self._orders: SimpleQueue[bool] = SimpleQueue()
         self._reports: SimpleQueue[Any] = SimpleQueue()
 
     def run(self) -> None:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self._device:
                 self._variables.run(self._forward)
             self._reports.put(None)
         except BaseException as error:
