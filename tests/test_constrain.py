@@ -139,7 +139,7 @@ def test_a_shrunk_classifier_improves_on_the_default_rate():
 
 
 def test_a_transposed_layer_trains_as_a_plain_one_does():
-    from transformers.pytorch_utils import Conv1D
+    Conv1D = pytest.importorskip("transformers.pytorch_utils").Conv1D
 
     plain, transposed, x = nn.Linear(150, 6).double(), Conv1D(6, 150).double(), torch.randn(32, 150).double()
     transposed.load_state_dict({"weight": plain.weight.T, "bias": plain.bias})

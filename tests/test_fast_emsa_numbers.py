@@ -122,7 +122,8 @@ def test_a_well_trained_model_is_not_wrecked():
             losses = train(model, optimizer, x, y, 100, scheduler=scheduler)
             assert losses[-1] < losses[0] <= max(losses) < 2e-3 * untrained
             own.append(max(losses) / losses[0])
-    assert all(sorted(own)[1] < 20 for own in rises.values())
+    # Harm is seen at 3 times the first energy, and the step already under way can multiply that by 20.
+    assert max(map(max, rises.values())) < 100
 
 
 def test_a_loss_that_grows_for_its_own_reasons_does_not_stall_training():
