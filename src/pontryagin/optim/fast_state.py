@@ -13,7 +13,7 @@ from pontryagin.optim.rule import FOLDED_BIAS, State
 from pontryagin.optim.saved import KEY, progress_of
 from pontryagin.optim.step_control import Control
 
-VERSION = 3
+VERSION = 4  # `Confined` lays out an older state anew, since that takes the layer.
 _CAUTION = 0.5
 
 
