@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pontryagin.control.layers import AffineLayer, find_affine_layers, working_dtype
-from pontryagin.curvature.layout import USUAL_ROWS, Layout, layout_of, share_frames
+from pontryagin.curvature.layout import USUAL_ROWS, Layout, frame_of, layout_of, share_frames
 from pontryagin.models.attention import input_projections
 from pontryagin.models.constraints import constrained_among, constraints_made, set_of, was_calibrated
 from pontryagin.optim.checks import biases_and_norms
@@ -175,5 +175,7 @@ class Arrangement:
             layouts = {weight: self.layout(self._layers[weight], states) for weight in alike}
             for positions in share_frames([*layouts.values()]):
                 for weights in _in_stacks([alike[position] for position in positions]):
-                    layers, own = {self._layers[w]: layouts[w] for w in weights}, [states[w] for w in weights]
-                    yield ClosedForm([*layers], [*layers.values()], own, group, self._bias_group(kind), scratches)
+                    layers, own = [self._layers[w] for w in weights], [states[w] for w in weights]
+                    yield ClosedForm(
+                        layers, frame_of(layouts[w] for w in weights), own, group, self._bias_group(kind), scratches
+                    )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pontryagin.control.layers import AffineLayer, working_dtype
 from pontryagin.curvature.factor import tiny
-from pontryagin.curvature.layout import Layout, frame_of
+from pontryagin.curvature.layout import Layout
 from pontryagin.curvature.moments import Moments, Sides
 from pontryagin.curvature.tokens import Tokens
 from pontryagin.maximisers.closed_form import maximise
@@ -29,8 +29,8 @@ _USUAL_SWELLING = 1.3
 _SLOT_FIGURES = ("output_size", "reach", "gain", "scale")
 
 
-def _gains_by_spectral_norm(layer: AffineLayer, layout: Layout) -> bool:
-    widths = layout.inputs.width, layout.outputs.width
+def _gains_by_spectral_norm(layer: AffineLayer, biased: bool) -> bool:
+    widths = layer.inputs + biased, layer.outputs
     return sum(widths) <= _SMALL * (2 if layer.convolution else 1) and min(widths) > _NARROW
 
 
@@ -43,16 +43,15 @@ class ClosedForm(Rule):
     def __init__(
         self,
         layers: list[AffineLayer],
-        layouts: list[Layout],
+        layout: Layout,
         states: list[State],
         group: Group,
         bias_group: Group,
         scratches: Scratches,
     ) -> None:
         super().__init__([layer.weight for layer in layers], states, group)
-        self.layers, self._layouts, self.bias_group = layers, layouts, bias_group
-        self.layout = frame_of(layouts)
-        self.slots, dtype = len(layers) * self.layout.groups, working_dtype(layers[0].weight).to_real()
+        self.layers, self.layout, self.bias_group = layers, layout, bias_group
+        self.slots, dtype = len(layers) * layout.groups, working_dtype(layers[0].weight).to_real()
         names = [name for name, value in states[0].items() if torch.is_tensor(value)]
         # Laid out as the weights are, since a copy that transposes is ten times slower.
         by_columns = {"momentum": layers[0].transposed}
@@ -60,14 +59,14 @@ class ClosedForm(Rule):
         self._momentum, self.pace = stacked["momentum"], states[0]["pace"]
         self.first_size, self.reach, self.gain, self.scale = (stacked[name] for name in _SLOT_FIGURES)
         self._sampled_size = stacked["slope_size"]
-        widths = [[getattr(own, side).width for own in layouts] for side in ("inputs", "outputs")]
+        widths = [layer.inputs + layout.biased for layer in layers], [layer.outputs for layer in layers]
         self._input_widths, self.output_widths = (self._per_slot(own)[..., None] for own in widths)
         uneven = tuple(self._per_slot(own) if len(set(own)) > 1 else None for own in widths)
         self.inputs, self.costates = factors_in(states[0] | stacked, uneven)
-        self._sides = {layer: Sides(*factors_in(own), own["biased"]) for layer, own in zip(layers, states, strict=True)}
-        gainful = [*map(_gains_by_spectral_norm, layers, layouts)]
+        self._sides = {layer: Sides(*factors_in(own), layout.biased) for layer, own in zip(layers, states, strict=True)}
+        gainful = [_gains_by_spectral_norm(layer, layout.biased) for layer in layers]
         self._gainful = self._per_slot(gainful)[..., None] if any(gainful) else None
-        self._workspace = Workspace(layers, layouts, self._momentum, scratches)
+        self._workspace = Workspace(layers, layout.biased, self._momentum, scratches)
 
     def sides(self) -> dict[AffineLayer, Sides]:
         return self._sides
@@ -168,7 +167,8 @@ class ClosedForm(Rule):
 
     def dampings(self, stride: Stride) -> list[Tensor]:
         """For each block of A, and of G."""
-        memorising = self._for_slots([stride.control.memorising_by(own.inputs.width) for own in self._layouts])
+        widths = (layer.inputs + self.layout.biased for layer in self.layers)
+        memorising = self._for_slots([stride.control.memorising_by(width) for width in widths])
         on_inputs = _INPUT_SHARE_OF_DAMPING * stride.damping + _MEMORISING_ON_INPUTS * memorising
         on_costates = stride.damping + _MEMORISING_ON_COSTATES * memorising
         return [

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from pontryagin.control.layers import AffineLayer, as_real
-from pontryagin.curvature.layout import Layout
 from pontryagin.optim.rule import dense_gradient
 
 _PRIVATE_ENTRIES = 2**16  # Smaller stacks have buffers of their own, which saves filling them twice.
@@ -39,10 +38,10 @@ def _shaped_as_weight(layer: AffineLayer, matrices: Tensor) -> Tensor:
 class Workspace:
     """Each buffer has the shape and strides of `like`: (slots, outputs, inputs), padded with zeros."""
 
-    def __init__(self, layers: list[AffineLayer], layouts: list[Layout], like: Tensor, shared: Scratches) -> None:
-        self._layers, self._layouts, self._like = layers, layouts, like
+    def __init__(self, layers: list[AffineLayer], biased: bool, like: Tensor, shared: Scratches) -> None:
+        self._layers, self._biased, self._like = layers, biased, like
         self._weights = [layer.weight for layer in layers]
-        self._biases = [layer.bias for layer, layout in zip(layers, layouts, strict=True) if layout.biased]
+        self._biases = [layer.bias for layer in layers] if biased else []
         self._parameters: list[Any] = [*self._weights, *self._biases]
         self._plain = layers[0].groups == 1 and not layers[0].weight.is_complex()
         self._scratch = Scratch(like)
@@ -57,10 +56,8 @@ class Workspace:
 
     @cached_property
     def _margins(self) -> list[Tensor]:
-        outputs, inputs = (
-            min(own.outputs.width for own in self._layouts),
-            min(own.inputs.width for own in self._layouts),
-        )
+        outputs = min(layer.outputs for layer in self._layers)
+        inputs = min(layer.inputs for layer in self._layers) + self._biased
         return [margin for margin in (self.buffers[0][:, outputs:], self.buffers[0][..., inputs:]) if margin.numel()]
 
     @cached_property
@@ -68,10 +65,10 @@ class Workspace:
         """Of the first buffer: one for each weight, and then one for each bias."""
         weights, biases = [], []
         slots = self.buffers[0].chunk(len(self._layers))
-        for layer, layout, own in zip(self._layers, self._layouts, slots, strict=True):
+        for layer, own in zip(self._layers, slots, strict=True):
             used = own[:, : layer.outputs].squeeze(0)
             weights.append(_shaped_as_weight(layer, used[..., : layer.inputs]))
-            if layout.biased:
+            if self._biased:
                 biases.append(used[..., layer.inputs])
         return weights + biases
 
