@@ -36,6 +36,23 @@ def train(model, optimizer, x, y, steps, loss=F.mse_loss, scheduler=None):
     return losses
 
 
+def noisy_classifier(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(40, 48), nn.LayerNorm(48), nn.ReLU(), nn.Linear(48, 10))
+
+
+def noisy_batches(count, rows=16, seed=0):
+    """Fresh rows for `noisy_classifier`, whose labels are drawn with the first ten inputs as scores."""
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(count * rows, 40, generator=generator, device="cpu")
+    y = torch.multinomial(x[:, :10].mul(2).softmax(1), 1, generator=generator)[:, 0]
+    return list(zip(x.split(rows), y.split(rows), strict=True))
+
+
+def train_on(model, optimizer, batches):
+    return [train(model, optimizer, x, y, 1, F.cross_entropy)[0] for x, y in batches]
+
+
 def flat(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 

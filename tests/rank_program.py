@@ -7,7 +7,7 @@ import sys
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from problems import Wired, flat, mlp, regression, train
+from problems import Wired, flat, mlp, noisy_batches, noisy_classifier, regression, train, train_on
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -44,6 +44,15 @@ def own_data_and_faults(rank):
         optimizer.step()
     assert optimizer.skipped_steps == 1
     assert loss < first / 3
+    return flat(model)
+
+
+def pooled(rank):
+    """Each rank has batches of its own, and of its own size."""
+    model = noisy_classifier()
+    optimizer = pt.FastEMSA(model)
+    train_on(DistributedDataParallel(model), optimizer, noisy_batches(150, 8 + 4 * rank, seed=rank))
+    assert optimizer.diagnostics["batches"] > 1
     return flat(model)
 
 
@@ -180,6 +189,7 @@ if __name__ == "__main__":
     results = {"emsa": sharing("emsa"), "adam": sharing("adam")}
     rank = dist.get_rank()
     results["fast-emsa"], results["ddp"] = sharing("fast-emsa"), own_data_and_faults(rank)
+    results["pooled"] = pooled(rank)
     results["constrained"], results["in the loss"] = constrained(rank), weights_that_only_the_loss_uses()
     x = torch.arange(8.0)[:, None]
     seen = results["rows"] = []

@@ -31,7 +31,7 @@ def table(tmp_path):
 def test_two_ranks(tmp_path, float64):
     subprocess.run([*TORCHRUN, Path(__file__).with_name("rank_program.py"), tmp_path], check=True, timeout=240)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    for name in ("emsa", "adam", "fast-emsa", "ddp", "constrained"):
+    for name in ("emsa", "adam", "fast-emsa", "ddp", "pooled", "constrained"):
         assert torch.equal(first[name], second[name]), name
     for name, tolerance in (("emsa", 1e-7), ("adam", 1e-7), ("fast-emsa", 0.02)):
         torch.testing.assert_close(first[name], sharing(name), rtol=0, atol=tolerance)

@@ -50,14 +50,14 @@ def test_samplings_thin_out_to_one_in_31_steps_and_feeding_fills_the_gaps():
 def test_radius_damping_and_momentum_follow_the_progress(progress, running):
     stride = drive([progress] * 40, running)[1][-1]
     assert stride.radius == pytest.approx(progress**0.25)
-    assert stride.damping == pytest.approx(0.75 * progress**0.6)
+    assert stride.damping == pytest.approx(0.75 * progress**0.45)
     assert stride.forgetting == pytest.approx(progress**0.17)
     assert stride.control.precise == (progress < 0.01)
 
 
 def test_a_vanishing_energy_leaves_a_step_some_damping_and_some_forgetting(running):
     stride = drive([1e-300] * 60, running)[1][-1]
-    assert (stride.radius, stride.damping, stride.forgetting) == pytest.approx((1e-3, 1e-6, 0.1))
+    assert (stride.radius, stride.damping, stride.forgetting) == pytest.approx((1e-3, 0.75 * 1e-12**0.45, 0.1))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -87,7 +87,7 @@ def test_progress_is_given_back_quickly_only_while_gradients_agree(agreement, ri
 
 def test_harm_cuts_the_trust_once_and_it_regrows(running):
     assert drive([2.9], running)[0].trust == 1
-    trusts = [stride.control.trust for stride in drive([3.1, 3.05, 2, 1], running)[1]]
+    trusts = [stride.control.trust for stride in drive([3.1, 2.2, 2, 1], running)[1]]
     assert trusts == pytest.approx([0.25 * 1.1**sampling for sampling in range(4)])
 
 
@@ -101,8 +101,13 @@ def test_a_loss_of_derivatives_may_rise_further_and_without_limit_while_gradient
     assert drive([1e2, 1e4], running, derivatives=True, agreement=STEADY)[0].trust == 1
 
 
-def test_an_energy_that_rises_however_short_the_steps_becomes_the_new_start(running):
-    strides = drive([4.0**sampling for sampling in range(1, 8)] + [4.0**7] * 12, running)[1]
+def test_a_cut_that_does_not_bring_the_energy_down_is_undone(running):
+    trusts = [stride.control.trust for stride in drive([1, 1, 4, 5, 6, 7, 20], running)[1]]
+    assert trusts == [1, 1, 0.25, 1, 1, 1, 0.25]
+
+
+def test_an_energy_that_rises_however_short_the_first_steps_becomes_the_new_start():
+    strides = drive([1] * 3 + [4.0**sampling for sampling in range(1, 5)] + [4.0**4] * 12)[1]
     assert min(stride.control.trust for stride in strides) == 2.0**-12
     assert strides[-1].control.trust == 1
 
@@ -112,6 +117,26 @@ def test_oscillation_cuts_the_trust_only_while_it_stops_progress(running):
     assert drive([0.85, 0.7], running, agreement=OSCILLATING)[0].trust == 1
     precise = drive([1e-3] * 20, running)[0]
     assert drive([1e-3] * 5, precise, agreement=OSCILLATING)[0].trust == 1
+
+
+def test_oscillation_is_left_to_a_schedule_until_the_rate_has_long_been_the_same(running):
+    warmed, _ = drive([1], drive([1], running, lr=0.01)[0], lr=0.02)
+    strides = drive([1] * 20, warmed, agreement=OSCILLATING, lr=0.02)[1]
+    first_cut = next(stride.control.steps for stride in strides if stride.control.trust < 1)
+    assert 0 <= first_cut - 8 * warmed.lr_changed_at < 31
+
+
+def test_a_spike_counts_as_twice_the_usual_gradient_and_a_lasting_rise_soon_counts_in_full():
+    state, counted = Control(), []
+    for size in [3, 3, 0, 3e9, 3] + [300] * 60:
+        state, stride = steer(state, None, size)
+        counted.append(size * stride.clipping)
+    assert counted[:5] == pytest.approx([3, 3, 0, 6, 3])
+    assert counted[10] < counted[-1] == 300
+
+
+def test_pooled_batches_go_as_far_as_their_noise_would_have_in_single_steps(running):
+    assert steer(running, None, batches=4)[1].radius == pytest.approx(2 * steer(running, None)[1].radius)
 
 
 def test_an_old_run_that_still_falls_slowly_keeps_its_trust_until_it_stops(running):

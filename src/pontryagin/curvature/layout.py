@@ -17,6 +17,8 @@ _SMALLEST_BLOCK_LIMIT, _LARGEST_BLOCK_LIMIT = 128, 640
 _NARROW = 32
 _WIDE_INPUTS = 160
 _OPERATIONS_OF_A_STACK = 3e6  # They take as long as the calls that step one more stack.
+_OPERATIONS_OF_CALLS = 3e7  # They take as long as the calls in a small network's step, or in its passes.
+_OPERATIONS_OF_TRAFFIC = 500  # They take as long as a step's reads and writes for one entry.
 _ALIGNMENT = 16  # A low-rank update of rows that start on cache lines takes a quarter of the time.
 
 
@@ -60,9 +62,13 @@ class Layout(NamedTuple):
     tokens: bool = False  # Whether the outputs are a vocabulary
 
     @property
+    def entries(self) -> int:
+        return self.groups * self.outputs.width * self.inputs.width
+
+    @property
     def operations(self) -> int:
         """To apply both inverses."""
-        return self.groups * self.outputs.width * self.inputs.width * (self.inputs.operations + self.outputs.operations)
+        return self.entries * (self.inputs.operations + self.outputs.operations)
 
     @property
     def wide(self) -> bool:
@@ -91,6 +97,12 @@ def layout_of(layer: AffineLayer, biased: bool, rows: int = USUAL_ROWS) -> Layou
     tokens = layer.table or outputs > _DIAGONAL_ABOVE
     costates = Side(outputs, outputs, 1) if tokens else _side(outputs, inputs, rows)
     return Layout(layer.groups, costates, _side(inputs, outputs, rows, _ALIGNMENT), biased, tokens)
+
+
+def dearness(layouts: Iterable[Layout], uses: int) -> float:
+    """The cost of a step over that of a batch's passes, in which an entry of a weight meets a row `uses` times."""
+    step = sum(own.operations + _OPERATIONS_OF_TRAFFIC * own.entries for own in layouts)
+    return (_OPERATIONS_OF_CALLS + step) / (_OPERATIONS_OF_CALLS + 6 * uses)
 
 
 def frame_of(layouts: Iterable[Layout]) -> Layout:

@@ -13,7 +13,7 @@ from pontryagin.curvature.moments import Moments, Sides
 from pontryagin.curvature.tokens import Tokens
 from pontryagin.maximisers.closed_form import maximise
 from pontryagin.optim.closed_form_state import factors_in
-from pontryagin.optim.rule import Group, Rule, State, padded_to
+from pontryagin.optim.rule import Gradients, Group, Rule, State, padded_to
 from pontryagin.optim.step_control import MIN_DAMPING, Stride
 from pontryagin.optim.workspace import Scratches, Workspace
 
@@ -71,9 +71,25 @@ class ClosedForm(Rule):
     def sides(self) -> dict[AffineLayer, Sides]:
         return self._sides
 
-    def gather(self) -> Tensor:
-        self._sizes = torch.abs(self._workspace.fresh_gradient(), out=self._workspace.buffers[1]).sum((1, 2))
+    def gather(self, gradient_of: Gradients) -> Tensor:
+        gradient = self._workspace.fresh_gradient(gradient_of)
+        self._sizes = torch.abs(gradient, out=self._workspace.buffers[1]).sum((1, 2))
         return self._sizes
+
+    def cosines(self, earlier: Gradients, latest: Gradients) -> Tensor:
+        """Between two gradients once whitened, for each slot. NaN where either is zero."""
+        _, spare, kept = self._workspace.buffers
+
+        def whitened(gradient_of: Gradients) -> tuple[Tensor, Tensor, Tensor]:
+            sizes = self.gather(gradient_of)
+            gradient = self._workspace.gradient(keep=False).div_(sizes.view(-1, 1, 1))
+            direction = self.inputs.right(self.costates.left(gradient, spare))
+            return gradient, direction, torch.mul(direction, gradient, out=spare).sum((1, 2)).sqrt_()
+
+        gradient, _, first_length = whitened(earlier)
+        kept.copy_(gradient)
+        _, direction, second_length = whitened(latest)
+        return direction.mul_(kept).sum((1, 2)) / (first_length * second_length)
 
     def norms(self) -> Tensor:
         """Of each slot's momentum and gradient, as (2, slots), with no square that could leave float32's range."""
@@ -199,8 +215,9 @@ class ClosedForm(Rule):
             self._feed(stride, 0.0)
         momentum = group["momentum"] ** (stride.forgetting * share)
         gradient, (_, spare, moving) = workspace.gradient(keep=False), workspace.buffers
-        if share != 1:
-            gradient.mul_(share)
+        if (weight := share * stride.clipping) != 1:
+            gradient.mul_(weight)
+            self._sizes = self._sizes * weight
         torch.ne(gradient, 0, out=moving)
         reach = self.reach
         if isinstance(self.costates, Tokens):

@@ -16,7 +16,7 @@ from pontryagin.curvature.moments import Moments, Sides
 from pontryagin.maximisers.sets import WeightSet
 from pontryagin.maximisers.within_set import TURNS, Quota, Turn, spend, take_turn, turn_of
 from pontryagin.models.constraints import codes_of, scale_of, write_codes
-from pontryagin.optim.rule import Group, Rule, State, dense_gradient
+from pontryagin.optim.rule import Gradients, Group, Rule, State
 from pontryagin.optim.step_control import Stride
 
 _INTERVAL = 2  # Steps between turns
@@ -105,8 +105,8 @@ class Confined(Rule):
     def sides(self) -> dict[AffineLayer, Sides]:
         return {self.layer: self._sides}
 
-    def gather(self) -> Tensor:
-        self._gradient = self.layer.as_matrices(dense_gradient(self.layer.weight).to(self._metric.dtype))
+    def gather(self, gradient_of: Gradients) -> Tensor:
+        self._gradient = self.layer.as_matrices(gradient_of(self.layer.weight).to(self._metric.dtype))
         self._row_sizes = self._gradient.abs().sum(2, keepdim=True)
         return self._row_sizes.flatten()
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pontryagin.control.layers import as_real, working_dtype
 from pontryagin.curvature.factor import SQUARE_DECAY, tiny, update_root_mean_square
-from pontryagin.optim.rule import Group, Rule, State, dense_gradient
+from pontryagin.optim.rule import Gradients, Group, Rule, State
 from pontryagin.optim.step_control import Stride
 
 _SHARE_OF_RADIUS = 0.3
@@ -44,15 +44,15 @@ class Diagonal(Rule):
             self._stack(name, dtype).view(len(weights), -1) for name in ("mean", "root_mean_square", "reach")
         )
 
-    def gather(self) -> Tensor:
-        stacked = as_real(torch.stack([dense_gradient(weight) for weight in self.weights]))
+    def gather(self, gradient_of: Gradients) -> Tensor:
+        stacked = as_real(torch.stack([*map(gradient_of, self.weights)]))
         self._gradient = stacked.to(self._mean.dtype).reshape(self._mean.shape)
         return self._gradient.abs().sum(1)
 
     def move(self, stride: Stride, share: float) -> None:
         group, gradient, first = self.group, self._gradient, self.states[0]
         del self._gradient
-        gradient = gradient if share == 1 else gradient.mul_(share)
+        gradient = gradient if (weight := share * stride.clipping) == 1 else gradient.mul_(weight)
         coefficient = self.role is Role.COEFFICIENT
         momentum = group["momentum"] ** (share * stride.forgetting if coefficient else share)
         counts = {"steps": first["steps"] + 1, "weight": momentum * first["weight"] + 1 - momentum}

@@ -16,11 +16,13 @@ from pontryagin.optim.closed_form import factorise_all
 from pontryagin.optim.fast_state import check_same_place, fitted_state, saved_progress, with_progress_in_group
 from pontryagin.optim.group_options import check_group
 from pontryagin.optim.plan import Plan, plan_of
+from pontryagin.optim.pool import Pool
 from pontryagin.optim.precision import full_precision
 from pontryagin.optim.ranks import Ranks, Sampling, process_group
 from pontryagin.optim.reach import set_reaches
-from pontryagin.optim.readings import agreement_of, take_readings
+from pontryagin.optim.readings import agreement_of, dearness_of, take_readings
 from pontryagin.optim.replicas import Replicas
+from pontryagin.optim.rule import Gradients, dense_gradient
 from pontryagin.optim.step_control import Control, Stride, steer
 
 DEFAULT_LR = 0.04
@@ -42,6 +44,8 @@ class FastEMSA(AttachedOptimizer):
         weight_decay: Decoupled, as in AdamW. Spares biases and normalisation parameters.
         norm: "rms" bounds the mean movement of a layer's output, "spectral" that of its worst direction.
             "auto" takes the second for small layers, where it is cheap.
+        pooling: Whether a move may wait for up to 8 batches and take their mean gradient. It does so only where
+            that saves time: when moves cost much beside the passes, and a batch's gradient is mostly noise.
         params: Parameters or parameter groups to train; all of the model's by default.
         distributed: Under `torch.distributed`, the ranks that hold replicas of the model: True for all of them,
             a process group, or False if this rank trains alone. Under FSDP2 the mesh decides instead.
@@ -51,7 +55,7 @@ class FastEMSA(AttachedOptimizer):
         failed_factorisations: Refreshes that kept an old factor, because no damping made the new one work.
     """
 
-    _CARRIED = ("_model", "distributed")
+    _CARRIED = ("_model", "distributed", "pooling")
 
     def __init__(
         self,
@@ -61,6 +65,7 @@ class FastEMSA(AttachedOptimizer):
         momentum: float = 0.85,
         weight_decay: float = 0.0,
         norm: Literal["auto", "rms", "spectral"] = "auto",
+        pooling: bool = True,
         params: Iterable[Any] | None = None,
         distributed: "bool | dist.ProcessGroup" = True,
     ) -> None:
@@ -71,7 +76,7 @@ class FastEMSA(AttachedOptimizer):
         else:
             raise TypeError("params= chooses among a model's parameters, so the first argument must be the model.")
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "norm": norm})
-        self.distributed = distributed
+        self.distributed, self.pooling = distributed, pooling
         self._attach()
 
     @property
@@ -94,7 +99,7 @@ class FastEMSA(AttachedOptimizer):
             self._arrangement = Arrangement(self._model, self._parameters)
             self._recorder = ranks.recorder_for(self._model, self._arrangement.watched)
         weakref.finalize(self, self._recorder.remove)
-        self._control = Control()
+        self._control, self._pool = Control(), Pool()
         self.skipped_steps = self.failed_factorisations = self._skips_in_a_row = 0
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -110,7 +115,7 @@ class FastEMSA(AttachedOptimizer):
     @property
     def diagnostics(self) -> dict[str, float]:
         """Figures about the latest step, which `fit` adds to its history."""
-        figures = {"damping": self._control.damping, "skipped_steps": self.skipped_steps}
+        figures = {"damping": self._control.damping, "batches": self._pool.batches, "skipped_steps": self.skipped_steps}
         if confined := self._arrangement.confined:
             entries, device = sum(rule.layer.weight.numel() for rule in confined), confined[0].layer.weight.device
             flips, zeros = torch.stack([rule.state["flips_and_zeros"].to(device) for rule in confined]).sum(0).tolist()
@@ -136,15 +141,39 @@ class FastEMSA(AttachedOptimizer):
             if not arrangement.is_current(self.param_groups, self.state):
                 rows_seen = partial(ranks.rows_seen, self._recorder)
                 self._recorder.watch(arrangement.update(self.param_groups, self.state, rows_seen, ranks.judge))
+                self._pool.follow([parameter for parameter in self._parameters if parameter.grad is not None])
             if device := ranks.step_device(arrangement.rules):
                 with full_precision(device):
-                    self._step(ranks)
-        self._recorder.begin_step(self._control.sampling, self._control.steps)
+                    self._take_batch(ranks)
+        self._recorder.begin_step(self._sampling, self._control.steps)
         return loss
 
-    def _step(self, ranks: Ranks) -> None:
+    @property
+    def _sampling(self) -> bool:
+        return self._control.sampling and not self._pool.waiting
+
+    def _take_batch(self, ranks: Ranks) -> None:
+        pool, steps, sampling = self._pool, self._control.steps, self._recorder.sampling
+        # Ranks may see different rows, and must all take the same step.
+        rows = self._recorder.most_rows if ranks.alone else None
+        share = self._control.share_of_batch(rows)
+        if sampling and share == 1:
+            pool.compare(self._arrangement.closed_forms)
+        if pool.batches == 1 or rows == 0 or not pool.add(share):
+            self._move(ranks, dense_gradient, 1)
+        elif pool.count == pool.batches:
+            self._move(ranks, pool.gradient_of, pool.batches)
+        else:
+            self._skips_in_a_row = 0
+        if self._control.steps > steps:
+            if sampling:
+                wanted = self.pooling and not self._shards
+                pool.dearness = dearness_of(self._arrangement, self._recorder, ranks) if wanted else 0.0
+            pool.restart(steps, sampling, self._control.sampling)
+
+    def _move(self, ranks: Ranks, gradient_of: Gradients, batches: int) -> None:
         rules = self._arrangement.rules
-        sizes = ranks.terms_of_sum([rule.gather() for rule in rules])
+        sizes = ranks.terms_of_sum([rule.gather(gradient_of) for rule in rules])
         total = float(torch.cat([size.to(sizes[0].device) for size in sizes]).sum())
         empty = not total and ranks.sum_each([self._recorder.saw_empty_batch])[0]
         if not total < torch.finfo(sizes[0].dtype).max / _HEADROOM or empty:
@@ -153,25 +182,25 @@ class FastEMSA(AttachedOptimizer):
             check_skips(self._skips_in_a_row, self._parameters)
             return
         self._skips_in_a_row = 0
-        if self._control.sampling:
-            stride = self._refresh(total, ranks)
+        if self._recorder.sampling:
+            stride = self._refresh(total, batches, ranks)
         else:
-            joined = any(stack.unmeasured for stack in self._arrangement.closed_forms)
-            self._control, stride = steer(self._control, None, sample_next=bool(ranks.sum_each([joined])[0]))
-        # Ranks may see different rows, and must all take the same step.
-        share = self._control.share_of_batch(self._recorder.most_rows) if ranks.alone else 1
+            joined = bool(ranks.sum_each([any(stack.unmeasured for stack in self._arrangement.closed_forms)])[0])
+            self._control, stride = steer(self._control, None, total, batches, sample_next=joined)
+        share = self._control.share_of_batch(self._recorder.most_rows) if ranks.alone and batches == 1 else 1
         for rule in rules:
             rule.move(stride, share)
 
-    def _refresh(self, gradient_size: float, ranks: Ranks) -> Stride:
+    def _refresh(self, size: float, batches: int, ranks: Ranks) -> Stride:
         """Steer by this step's readings, and renew what the steps until the next sampling will use."""
         stacks, sampling = self._arrangement.closed_forms, self._sample(ranks)
         if sampling:
             self._recorder.head = sampling.last
         norms = {stack: stack.norms() for stack in stacks}
-        agreement = agreement_of(norms, self._first_momentum(ranks), self._control, ranks)
-        readings = take_readings(sampling, self._recorder, agreement, gradient_size, ranks)
-        self._control, stride = steer(self._control, readings)
+        agreement = agreement_of(norms, self._first_momentum(ranks), self._control, size, ranks)
+        readings = take_readings(sampling, self._recorder, agreement, size * batches**0.5, ranks)
+        lr = max(float(group["lr"]) for group in self.param_groups)
+        self._control, stride = steer(self._control, readings._replace(lr=lr), size, batches)
         for rule in self._arrangement.rules:
             rule.absorb(sampling.moments if sampling else {}, stride)
         if sampling:
@@ -198,6 +227,7 @@ class FastEMSA(AttachedOptimizer):
         last = self._recorder.head
         progress = {
             "control": self._control._asdict(),
+            "pool": self._pool.saved(self._parameters),
             "last_layer": self._arrangement.watched.index(last) if last else None,
             "follows_derivatives": self._recorder.follows_derivatives,
             "counters": [self.skipped_steps, self.failed_factorisations, self._skips_in_a_row],
@@ -226,10 +256,11 @@ class FastEMSA(AttachedOptimizer):
             self.state.update(states)
             self._ranks.restore(progress, self._parameters)
             self._control = progress["control"]
+            self._pool.restore(progress["pool"], self._parameters)
             self.skipped_steps, self.failed_factorisations, self._skips_in_a_row = progress["counters"]
             self._recorder.head = dict(enumerate(self._arrangement.watched)).get(progress["last_layer"])
             self._recorder.follows_derivatives = progress["follows_derivatives"]
-            self._recorder.begin_step(self._control.sampling, self._control.steps)
+            self._recorder.begin_step(self._sampling, self._control.steps)
 
         with (
             self.register_load_state_dict_pre_hook(take),

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from pontryagin.control.layers import as_real, working_dtype
 from pontryagin.optim.closed_form_state import fitted_layout
+from pontryagin.optim.pool import Pool
 from pontryagin.optim.rule import FOLDED_BIAS, State
 from pontryagin.optim.saved import KEY, progress_of
 from pontryagin.optim.step_control import Control
 
-VERSION = 4  # `Confined` lays out an older state anew, since that takes the layer.
+VERSION = 5  # `Confined` lays out an older state anew, since that takes the layer.
 _CAUTION = 0.5
 
 
@@ -37,6 +38,8 @@ def saved_progress(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any
     if progress["version"] < 3:
         progress["last_layer"] = None  # Fewer kinds of layer were numbered. The next sampling finds it.
         saved["state"] = {number: _from_version_2(state) for number, state in saved["state"].items()}
+    if progress["version"] < 5:
+        progress["pool"] = Pool().saved([])
     fields: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in progress["control"].items()
     }

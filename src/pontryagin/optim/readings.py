@@ -4,20 +4,38 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from pontryagin.control.recorder import Recorder
+from pontryagin.curvature.layout import USUAL_ROWS, dearness
+from pontryagin.optim.arrangement import Arrangement
 from pontryagin.optim.closed_form import ClosedForm
 from pontryagin.optim.ranks import Ranks, Sampling
 from pontryagin.optim.step_control import Control, Readings
 
+_PASSES_WITH_DERIVATIVES = 4
 
-def agreement_of(norms: dict[ClosedForm, Tensor], momentum: float, control: Control, ranks: Ranks) -> float:
+
+def agreement_of(
+    norms: dict[ClosedForm, Tensor], momentum: float, control: Control, gradient_size: float, ranks: Ranks
+) -> float:
     """`norms` are those of each stack's momentum and gradient."""
     parts = list(norms.values())
     sizes = torch.cat([own.to(parts[0].device) for own in parts], 1).tolist() if parts else [[], []]
     summed, latest = ranks.lengths(sizes)
-    ratio = summed / latest if latest else 1.0
+    ratio = summed / (latest * control.clipping(gradient_size)) if latest else 1.0
     return ratio * ratio * (1 - momentum ** (2 * control.forgetting))
+
+
+def dearness_of(arrangement: Arrangement, recorder: Recorder, ranks: Ranks) -> float:
+    """A weight with no rows of its own, as a frozen one, is taken to meet as many as any other."""
+    stacks, layers = arrangement.closed_forms, [layer for layer in arrangement.watched if layer.weight.requires_grad]
+    seen = zip(layers, ranks.rows_seen(recorder, layers), strict=True)
+    rows = {layer.weight: count for layer, count in seen if count or layer.table}
+    most, weights = max([USUAL_ROWS, *rows.values()]), {*arrangement.model.parameters(), *arrangement.moving}
+    uses = sum(rows.get(weight, most) * weight.numel() for weight in weights if not is_lazy(weight) and weight.ndim > 1)
+    uses *= _PASSES_WITH_DERIVATIVES if recorder.follows_derivatives else 1
+    return dearness((stack.layout for stack in stacks for _ in stack.layers), uses) if stacks else 0.0
 
 
 def take_readings(

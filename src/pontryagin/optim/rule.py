@@ -1,7 +1,7 @@
 """What FastEMSA asks of each update rule, and the storage that lets one rule step many weights at once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import is_
 from typing import Any
 
@@ -15,6 +15,7 @@ from pontryagin.optim.step_control import Stride
 
 Group = dict[str, Any]
 State = dict[str, Any]
+Gradients = Callable[[Tensor], Tensor]  # Gives a parameter's gradient, which the caller must leave as it is
 # The state of a bias that moves with its weight: `torch.distributed.checkpoint` wants one.
 FOLDED_BIAS = {"carried": 1}
 
@@ -63,8 +64,8 @@ class Rule(ABC):
         return {}
 
     @abstractmethod
-    def gather(self) -> Tensor:
-        """Take in `.grad` and change no state. Gives sums of its magnitudes, as a vector."""
+    def gather(self, gradient_of: Gradients) -> Tensor:
+        """Take in the gradient and change no state. Gives sums of its magnitudes, as a vector."""
 
     def absorb(self, measured: dict[AffineLayer, Moments], stride: Stride) -> None:  # noqa: B027
         """On a sampled step, average in the moments of the layers that the recorder saw."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 MIN_DAMPING = 1e-6
 _DAMPING = 0.75
-_DAMPING_POWER = 0.6
+_DAMPING_POWER = 0.45
 _RADIUS_POWER = 0.25
 _FORGETTING_POWER = 0.17
 _LEAST_FORGETTING = 0.1
@@ -24,6 +24,9 @@ _FAST_RAMP, _RAMP, _RAMP_FROM = 3.0, 1.7, 1 / 16  # Of the trust, in one step, b
 _STALLED = 0.1  # The least fall in the energy's logarithm that counts
 _PATIENCE = 0.25  # Of the steps so far: an older run falls more slowly, and is given longer.
 _HARM_CUT, _OSCILLATION_CUT, _REGROWTH = 0.25, 0.7, 1.1
+_CURED, _TIME_TO_CURE = 0.3, 20  # The fall in the energy's logarithm after a cut, and the step from which it can show
+_SCHEDULE_MEMORY = 8.0  # A run has a schedule until it is this many times as old as when `lr` last changed.
+_SPIKE, _SIZE_AVERAGING = 2.0, 0.1  # Times the gradient's usual size, and the rate at which that follows it
 
 _AVERAGING, _HARD_AVERAGING = 0.25, 0.3  # Of the moments, and of the hardest rows' energy, in one sampling
 _FULL_BATCH = 64
@@ -42,6 +45,7 @@ class Readings(NamedTuple):
     rows: int = _FULL_BATCH
     derivatives: bool = False  # Whether the loss holds input derivatives, whose energy grows with the network's slopes
     from_rows: bool = True  # If not, the energy is the gradient's
+    lr: float | None = None
 
 
 class Control(NamedTuple):
@@ -62,6 +66,10 @@ class Control(NamedTuple):
     starting: bool = True
     lowest_progress: float = 1.0
     fell_at: int = 0  # The step at which the progress last fell below that by enough to count
+    cut: bool = False  # Whether the last sampling found harm
+    lr: float | None = None
+    lr_changed_at: int = 0
+    usual_size: float = 0.0  # Of the gradient
 
     @property
     def sampling(self) -> bool:
@@ -85,12 +93,20 @@ class Control(NamedTuple):
         return self.left_to_do < _PRECISE
 
     @property
+    def scheduled(self) -> bool:
+        return self.steps < _SCHEDULE_MEMORY * self.lr_changed_at
+
+    @property
     def damping(self) -> float:
         return max(MIN_DAMPING, _DAMPING * self.progress**_DAMPING_POWER)
 
     @property
     def forgetting(self) -> float:
         return max(_LEAST_FORGETTING, self.left_to_do**_FORGETTING_POWER)
+
+    def clipping(self, size: float) -> float:
+        """What a gradient of this size is multiplied by, so that one spike does not steer many steps."""
+        return min(1, _SPIKE * self.usual_size / size) if size and self.usual_size else 1
 
     def memorising_by(self, inputs: int) -> float:
         """It takes a while to do harm, and less for a layer with many inputs beside the batch's rows."""
@@ -107,6 +123,7 @@ class Stride(NamedTuple):
     radius: float  # In units of `lr`
     damping: float
     forgetting: float  # The power to which a group's `momentum` is raised
+    clipping: float
     averaging: float  # The rate for this step's rows
     feeding: bool  # Whether gradients feed the moments, though the step is not sampled
     pushing: bool  # Whether the gradient has kept its direction for long
@@ -117,14 +134,16 @@ def _rebased(state: Control, readings: Readings) -> Control:
     """Energies from rows and from gradients differ by an unknown factor. Keep the progress, and drop the rest."""
     peak = readings.energy - math.log(state.progress) if state.energies else -math.inf
     firsts = {"first_energy": peak, "first_raw_energy": peak + readings.raw_energy - readings.energy}
-    return state._replace(from_rows=readings.from_rows, energies=(), peak=peak, hard_peak=peak, **firsts)  # type: ignore[arg-type]
+    return state._replace(from_rows=readings.from_rows, energies=(), cut=False, peak=peak, hard_peak=peak, **firsts)  # type: ignore[arg-type]
 
 
 def _with_trust(state: Control, readings: Readings) -> Control:
     # Clipping can raise the one energy and a loss scaler the other; real harm raises both.
     rise = min(readings.energy - state.first_energy, readings.raw_energy - state.first_raw_energy)
-    steady, too_short = readings.agreement > _STEADY, state.steps < 2 or state.trust <= _LEAST_TRUST
-    if rise > 0 and (too_short or (steady and readings.derivatives)):
+    # A likelihood's energy rises as its variances shrink, and no shorter step brings it back.
+    uncured = state.cut and state.steps > _TIME_TO_CURE and readings.energy > state.energies[-1] - _CURED
+    too_short = state.steps < 2 or state.trust <= _LEAST_TRUST
+    if rise > 0 and (too_short or uncured or (readings.agreement > _STEADY and readings.derivatives)):
         # The higher energy is then the data's or the loss's own, and becomes the level to judge harm by.
         rise = 0.0
         state = state._replace(
@@ -135,16 +154,18 @@ def _with_trust(state: Control, readings: Readings) -> Control:
     harm = _HARM_WITH_DERIVATIVES if readings.derivatives else _HARM
     if rise > harm and readings.energy > max(state.energies, default=-math.inf):
         factor = _HARM_CUT
+    elif uncured:
+        factor = 1 / _HARM_CUT
     elif state.starting:
         factor = 1
     elif readings.agreement < _OSCILLATING:
         stalled = readings.energy > min(state.energies, default=math.inf) - _STALLED
         overdue = state.steps - state.fell_at > _PATIENCE * state.steps
-        factor = _OSCILLATION_CUT if stalled and overdue and state.progress > _PRECISE else 1
+        factor = _OSCILLATION_CUT if stalled and overdue and state.progress > _PRECISE and not state.scheduled else 1
     else:
         factor = _REGROWTH
     trust = min(1.0, max(_LEAST_TRUST, state.trust * factor))
-    return state._replace(trust=trust, starting=state.starting and factor >= 1)
+    return state._replace(trust=trust, starting=state.starting and factor >= 1, cut=factor == _HARM_CUT)
 
 
 def _with_progress(state: Control, readings: Readings) -> Control:
@@ -166,36 +187,45 @@ def _with_progress(state: Control, readings: Readings) -> Control:
 def _informed(state: Control, readings: Readings) -> Control:
     if readings.from_rows != state.from_rows:
         state = _rebased(state, readings)
-    state = state._replace(row_counts=(*state.row_counts[-2:], readings.rows))
+    changed_at = state.lr_changed_at if state.lr in (None, readings.lr) else state.steps
+    state = state._replace(row_counts=(*state.row_counts[-2:], readings.rows), lr=readings.lr, lr_changed_at=changed_at)
     return _with_progress(_with_trust(state, readings), readings) if state.share_of_batch(readings.rows) == 1 else state
 
 
-def _advanced(state: Control, sample_next: bool) -> Control:
+def _advanced(state: Control, size: float, sample_next: bool) -> Control:
     interval = 1 if state.starting else min(_LONGEST_INTERVAL, 1 + state.steps // 4)
     trust = (
         min(1.0, state.trust * (_FAST_RAMP if state.trust < _RAMP_FROM else _RAMP)) if state.starting else state.trust
     )
     planned = state.steps + interval if state.sampling else state.next_sampling
+    usual = state.usual_size or size
     return state._replace(
         steps=state.steps + 1,
         next_sampling=state.steps + 1 if sample_next else planned,
         trust=trust,
         starting=state.starting and trust < 1,
+        usual_size=usual + _SIZE_AVERAGING * (size - usual) if size else usual,
     )
 
 
-def steer(state: Control, readings: Readings | None, sample_next: bool = False) -> tuple[Control, Stride]:
-    """The state after a step, and that step's stride. Readings come on the steps where `state.sampling` is set."""
+def steer(
+    state: Control, readings: Readings | None, size: float = 0.0, batches: int = 1, sample_next: bool = False
+) -> tuple[Control, Stride]:
+    """The state after a step, and that step's stride. Readings come on the steps where `state.sampling` is set.
+
+    `size` is that of the gradient, which is the mean of so many `batches`.
+    """
     if readings and math.isfinite(readings.energy + readings.raw_energy):
         state = _informed(state, readings)
     batch = min(1, state.rows / _FULL_BATCH)
     stride = Stride(
-        radius=state.trust * state.progress**_RADIUS_POWER * batch**0.5,
+        radius=state.trust * state.progress**_RADIUS_POWER * (batch * batches) ** 0.5,
         damping=state.damping,
         forgetting=state.forgetting,
+        clipping=state.clipping(size),
         averaging=_AVERAGING * batch,
         feeding=not state.sampling and state.steps % _FEEDING_INTERVAL == 0,
         pushing=readings is not None and readings.agreement > _PUSHING,
         control=state,
     )
-    return _advanced(state, sample_next), stride
+    return _advanced(state, size * stride.clipping, sample_next), stride

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pontryagin.control.layers import AffineLayer, as_real
-from pontryagin.optim.rule import dense_gradient
+from pontryagin.optim.rule import Gradients, dense_gradient
 
 _PRIVATE_ENTRIES = 2**16  # Smaller stacks have buffers of their own, which saves filling them twice.
 
@@ -44,6 +44,7 @@ class Workspace:
         self._biases = [layer.bias for layer in layers] if biased else []
         self._parameters: list[Any] = [*self._weights, *self._biases]
         self._plain = layers[0].groups == 1 and not layers[0].weight.is_complex()
+        self._gradient_of: Gradients = dense_gradient
         self._scratch = Scratch(like)
         if like.numel() > _PRIVATE_ENTRIES:
             self._scratch = shared.setdefault((like.dtype, like.device), self._scratch)
@@ -85,14 +86,14 @@ class Workspace:
         return self.buffers[0]
 
     def gradient(self, keep: bool) -> Tensor:
-        """`.grad` in the first buffer. With `keep`, the caller leaves it as it is, and the next call may reuse it."""
+        """In the first buffer. With `keep`, the caller leaves it as it is, and the next call may reuse it."""
         if self._scratch.holder is not self:
-            self._fill([*map(dense_gradient, self._parameters)])
+            self._fill([*map(self._gradient_of, self._parameters)])
         self._scratch.holder = self if keep else None
         return self.buffers[0]
 
-    def fresh_gradient(self) -> Tensor:
-        self._scratch.holder = None
+    def fresh_gradient(self, gradient_of: Gradients) -> Tensor:
+        self._scratch.holder, self._gradient_of = None, gradient_of
         return self.gradient(keep=True)
 
     def weights(self) -> Tensor:
