@@ -50,14 +50,14 @@ def test_samplings_thin_out_to_one_in_31_steps_and_feeding_fills_the_gaps():
 def test_radius_damping_and_momentum_follow_the_progress(progress, running):
     stride = drive([progress] * 40, running)[1][-1]
     assert stride.radius == pytest.approx(progress**0.25)
-    assert stride.damping == pytest.approx(0.75 * progress**0.45)
+    assert stride.damping == pytest.approx(max(0.75 * progress**0.6, 0.18 * progress**0.35))
     assert stride.forgetting == pytest.approx(progress**0.17)
     assert stride.control.precise == (progress < 0.01)
 
 
 def test_a_vanishing_energy_leaves_a_step_some_damping_and_some_forgetting(running):
     stride = drive([1e-300] * 60, running)[1][-1]
-    assert (stride.radius, stride.damping, stride.forgetting) == pytest.approx((1e-3, 0.75 * 1e-12**0.45, 0.1))
+    assert (stride.radius, stride.damping, stride.forgetting) == pytest.approx((1e-3, 0.18 * 1e-12**0.35, 0.1))
 
 
 @pytest.mark.parametrize("seed", range(5))

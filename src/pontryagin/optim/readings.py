@@ -31,7 +31,7 @@ def dearness_of(arrangement: Arrangement, recorder: Recorder, ranks: Ranks) -> f
     """A weight with no rows of its own, as a frozen one, is taken to meet as many as any other."""
     stacks, layers = arrangement.closed_forms, [layer for layer in arrangement.watched if layer.weight.requires_grad]
     seen = zip(layers, ranks.rows_seen(recorder, layers), strict=True)
-    rows = {layer.weight: count for layer, count in seen if count or layer.table}
+    rows: dict[Tensor, int] = {layer.weight: count for layer, count in seen if count or layer.table}
     most, weights = max([USUAL_ROWS, *rows.values()]), {*arrangement.model.parameters(), *arrangement.moving}
     uses = sum(rows.get(weight, most) * weight.numel() for weight in weights if not is_lazy(weight) and weight.ndim > 1)
     uses *= _PASSES_WITH_DERIVATIVES if recorder.follows_derivatives else 1

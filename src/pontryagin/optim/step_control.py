@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 MIN_DAMPING = 1e-6
 _DAMPING = 0.75
-_DAMPING_POWER = 0.45
+_DAMPING_POWER = 0.6
+_LATE_DAMPING, _LATE_DAMPING_POWER = 0.18, 0.35  # Larger in a precise fit, which light damping leaves rough
 _RADIUS_POWER = 0.25
 _FORGETTING_POWER = 0.17
 _LEAST_FORGETTING = 0.1
@@ -98,7 +99,7 @@ class Control(NamedTuple):
 
     @property
     def damping(self) -> float:
-        return max(MIN_DAMPING, _DAMPING * self.progress**_DAMPING_POWER)
+        return max(_DAMPING * self.progress**_DAMPING_POWER, _LATE_DAMPING * self.progress**_LATE_DAMPING_POWER)
 
     @property
     def forgetting(self) -> float:
