@@ -39,6 +39,7 @@ METHODS = {
     "fast-emsa": (dense, pt.FastEMSA),
     "fast-emsa-mixed": (Mixed, lambda model: pt.FastEMSA(model, weight_decay=0.01)),
     "fast-emsa-constrained": (lambda: pt.constrain(hidden_layers(), SETS), pt.FastEMSA),
+    "fast-emsa-constrained-4": (lambda: pt.constrain(hidden_layers(), SETS), pt.FastEMSA),
     "emsa": (dense, pt.EMSA),
     "msa": (
         dense,
