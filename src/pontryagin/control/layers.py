@@ -58,6 +58,10 @@ class AffineLayer:
     def inputs(self) -> int:
         return self.shape.numel() // (self.groups * self.outputs)
 
+    @property
+    def matrices_shape(self) -> tuple[int, int, int]:
+        return self.groups, self.outputs, self.inputs
+
     def as_matrices(self, x: Tensor) -> Tensor:
         """The weight, or a tensor of its shape, as (groups, outputs, inputs)."""
         return (x.mT if self.transposed else x).reshape(self.groups, self.outputs, -1)

@@ -1,8 +1,7 @@
-"""The maximum of `within_set`, for a weight that starts outside its set and has one solve to get there.
+"""The maximum of tr(Dᵀ M) − ½ tr(D A Dᵀ) over the moves D that take a weight from outside its set into it.
 
-`take_turn` moves few entries at a time, and would stay near the rounded weights. Here a free copy and a copy in the set
-are drawn together by a rising penalty: the alternating direction method of multipliers, as ALPS (Meng and others
-2024) uses it for pruning. Each of its two halves is solved exactly, the second by the `choose` that training uses.
+A free copy and a copy in the set are drawn together by a rising penalty: the alternating direction method of
+multipliers, as ALPS (Meng and others 2024) uses it for pruning. Each of its two halves is solved exactly.
 """
 
 import torch

@@ -1,9 +1,7 @@
-"""The maximiser of a layer's quadratic Hamiltonian, tr(Dᵀ M) − ½ tr(D A Dᵀ), over the moves D that stay in a set.
+"""The nearest points of a set, entry by entry and under a quota of zeros.
 
-Codes and M are (groups, outputs, inputs). A is block diagonal, stored as (groups · blocks, size, size).
+Codes are (groups, outputs, inputs). A is block diagonal, stored as (groups · blocks, size, size).
 """
-
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +9,6 @@ from torch import Tensor
 
 from pontryagin.maximisers.sets import WeightSet
 
-TURNS = 4
-_BARGAIN = 0.25  # Of the price. An entry that gains less gives its room up to the other turns.
 _LARGEST_CODES = (1, 2, 3, 4, 5.5, 7, 8, 10, 12, 15, 21, 31, 63, 127)  # What a row's largest entry is tried as
 
 
@@ -73,60 +69,13 @@ def project(weight_set: WeightSet, weights: Tensor, stiffness: Tensor | None = N
     return weight_set.nearest(weights / best), best
 
 
-class Turn(NamedTuple):
-    """Every `TURNS`-th column, since neighbours are the most alike, and A's part for them."""
+def contest(values: Tensor, kept: Tensor, price: Tensor, room: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Soft thresholding, renewed: at most `room` entries are kept, and each pays the largest claim that lost.
 
-    columns: slice
-    rows: Tensor  # (groups · blocks, share, size)
-    among: Tensor  # (groups · blocks, share, share)
-    diagonal: Tensor  # (groups, 1, columns)
-
-
-def turn_of(metric: Tensor, number: int, groups: int, inputs: int) -> Turn:
-    """A's blocks must divide into turns, unless they are smaller."""
-    columns = slice(number, None, min(TURNS, metric.shape[-1]))
-    among = metric[:, columns, columns].contiguous()
-    diagonal = joined(among.diagonal(dim1=1, dim2=2)[:, None], groups, len(range(inputs)[columns]))
-    return Turn(columns, metric[:, columns], among, diagonal.contiguous())
-
-
-class Quota(NamedTuple):
-    """For a turn's entries that are not zero."""
-
-    least: int
-    room: int
-    price: Tensor  # What the entries at the margin gain, over all the turns
-
-
-def spend(slope: Tensor, move: Tensor, turn: Turn) -> None:
-    """Leave M − D A in a slope that is in blocks, for the move D in the turn's columns."""
-    slope.baddbmm_(in_blocks(move, len(slope) // len(move), turn.rows.shape[1]), turn.rows, alpha=-1)
-
-
-def _within_quota(codes: Tensor, gains: Tensor, quota: Quota) -> tuple[Tensor, Tensor]:
-    gains, margin, room = gains.flatten(), _BARGAIN * quota.price, quota.room
-    if len(claims := (worth := gains > margin).nonzero()[:, 0]) < quota.least:
-        claims, room = worth.fill_(True).nonzero()[:, 0], quota.least
-    if len(claims) > room:
-        lost, places = gains[claims].topk(len(claims) - room, largest=False, sorted=False)
-        margin, worth[claims[places]] = lost.max(), False
-    return codes.mul_(worth.view(codes.shape)), margin
-
-
-def take_turn(
-    weight_set: WeightSet, codes: Tensor, slope: Tensor, turn: Turn, caution: float, quota: Quota | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """One step of block coordinate ascent: new codes for the turn's columns, whose codes and slope are given.
-
-    A move must gain `caution` times what the model charges. With a quota, the gain at its margin comes second.
+    An entry claims its size, and also the `price` that it has paid if `kept` is 1 for it. So entries come and go at a
+    size near zero. Gives what to add to the `values`, and the new `kept` and `price`.
     """
-    (blocks, share, _), stiffness = turn.among.shape, caution * turn.diagonal
-    if share > 1:
-        # Entries that move together can overshoot. A trial shows by how much, and stiffens the row to match.
-        trial = weight_set.nearest(wanted := codes.addcdiv(slope, stiffness))
-        move = (trial.mul_(_gains(wanted, trial, stiffness).gt_(quota.price)) if quota else trial).sub_(codes)
-        pulled = joined(torch.bmm(in_blocks(move, blocks // len(codes), share), turn.among), len(codes), move.shape[2])
-        together, alone = pulled.mul_(move).sum(2, keepdim=True), move.square_() @ turn.diagonal.mT
-        stiffness = stiffness * together.div_(alone).nan_to_num_(1).clamp_min_(1)
-    new = weight_set.nearest(wanted := codes.addcdiv(slope, stiffness))
-    return _within_quota(new, _gains(wanted, new, stiffness), quota) if quota else (new, None)
+    claims = values.abs().addcmul_(kept, price)
+    new_price = claims.flatten().kthvalue(claims.numel() - room).values
+    winners = claims.gt_(new_price)
+    return (kept * price).addcmul_(winners, new_price, value=-1).mul_(values.sign()), winners, new_price

@@ -80,7 +80,7 @@ class Arrangement:
 
     def layout(self, layer: AffineLayer, states: States) -> Layout:
         if set_of(layer):
-            return confined_layout(layer)
+            return confined_layout(layer.matrices_shape)
         biased = layer.bias is not None and layer.bias.requires_grad and layer.bias in self._groups
         state = states.get(layer.weight, {})
         # Freezing or freeing a bias changes the shape of A, and an optimizer with no model may have cut other sides.
@@ -134,9 +134,9 @@ class Arrangement:
         for weight in self.moving:
             shared = id(self._groups[weight]), weight.dtype, weight.device
             alike.setdefault((*shared, *self._prepare(weight, states, joining.get(weight, 1.0))), []).append(weight)
+        self._constrained = list(filter(set_of, self.watched))
         scratches: Scratches = {}
         self.rules = [rule for weights in alike.values() for rule in self._rules_for(weights, states, scratches)]
-        self._constrained = list(filter(set_of, self.watched))
         kinds = self.moving.values()
         self._biases = [kind.bias for kind in kinds if isinstance(kind, AffineLayer) and kind.bias is not None]
         self._made_for = self._conditions(groups)
@@ -149,7 +149,7 @@ class Arrangement:
             state = states[weight] = state if "mean" in state else new_diagonal_state(weight, pace)
             return kind, weight.shape, state["steps"], state["weight"]
         if set_of(kind):
-            states[weight] = state if "slope" in state else new_confined_state(kind, weight.device, pace)
+            states[weight] = state if "slope" in state else new_confined_state(kind.matrices_shape, weight.device, pace)
             return (kind,)
         layout = self.layout(kind, states)
         if "momentum" not in state or fitted_layout(state, kind.outputs, kind.inputs) != layout:
@@ -170,7 +170,7 @@ class Arrangement:
             for weights in _in_stacks(alike):
                 yield Diagonal(weights, [states[weight] for weight in weights], group, kind)
         elif weight_set := set_of(kind):
-            yield Confined(kind, weight_set, states[kind.weight], group)
+            yield Confined(kind, weight_set, states[kind.weight], group, self._constrained.index(kind))
         else:
             layouts = {weight: self.layout(self._layers[weight], states) for weight in alike}
             for positions in share_frames([*layouts.values()]):

@@ -13,7 +13,7 @@ from pontryagin.optim.rule import State
 _UNMEASURED_REACH = 1e-3  # For a layer that joins between samplings, whose inputs may have any size
 
 
-def _identity(name: str, side: Side, groups: int, like: Tensor) -> State:
+def identity_factor(name: str, side: Side, groups: int, like: Tensor) -> State:
     if not side.rank:
         blocks = torch.eye(side.size, dtype=like.dtype, device=like.device).repeat(groups * side.blocks, 1, 1)
         return {f"{name}_moment": blocks, f"{name}_factor": blocks.clone()}
@@ -36,8 +36,8 @@ def new_closed_form_state(layout: Layout, dtype: torch.dtype, device: torch.devi
         "slope_size": figure.clone(),
         "scale": figure + 1,
         "reach": figure + _UNMEASURED_REACH,
-        **_identity("input", layout.inputs, layout.groups, figure),
-        **_identity("costate", layout.outputs, layout.groups, figure),
+        **identity_factor("input", layout.inputs, layout.groups, figure),
+        **identity_factor("costate", layout.outputs, layout.groups, figure),
     }
 
 
@@ -53,13 +53,15 @@ def fitted_layout(state: State, outputs: int, inputs: int) -> Layout | None:
     return Layout(groups, *sides, state["biased"], "token_steps" in state) if all(own.snug for own in sides) else None
 
 
+def factor_in(state: State, name: str, slots: int, widths: Tensor | None = None) -> Factor:
+    """It shares the state's tensors."""
+    parts = state[f"{name}_moment"], state[f"{name}_factor"], slots, name == "input"
+    if f"{name}_basis" in state:
+        return LowRank(*parts, state[f"{name}_basis"])
+    return Tokens(*parts) if name == "costate" and "token_steps" in state else Blocks(*parts, widths=widths)
+
+
 def factors_in(state: State, widths: tuple[Tensor | None, ...] = (None, None)) -> tuple[Factor, Factor]:
-    """Those of the inputs and of the costates, which share the state's tensors. The state may be a whole stack's."""
-
-    def factor(name: str, widths: Tensor | None) -> Factor:
-        parts = state[f"{name}_moment"], state[f"{name}_factor"], len(state["momentum"]), name == "input"
-        if f"{name}_basis" in state:
-            return LowRank(*parts, state[f"{name}_basis"])
-        return Tokens(*parts) if name == "costate" and "token_steps" in state else Blocks(*parts, widths=widths)
-
-    return factor("input", widths[0]), factor("costate", widths[1])
+    """Those of the inputs and of the costates. The state may be a whole stack's."""
+    slots = len(state["momentum"])
+    return factor_in(state, "input", slots, widths[0]), factor_in(state, "costate", slots, widths[1])

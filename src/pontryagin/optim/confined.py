@@ -1,225 +1,180 @@
-"""FastEMSA's rule for a layer whose weight is confined to a set."""
+"""FastEMSA's rule for a layer whose weight is confined to a set. docs/methods.md explains it."""
 
 import math
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from pontryagin.control.layers import AffineLayer, working_dtype
-from pontryagin.curvature.blocks import Blocks, input_scales
-from pontryagin.curvature.factor import update_root_mean_square
-from pontryagin.curvature.layout import Layout, Side, blocked_inputs
+from pontryagin.curvature.factor import tiny
+from pontryagin.curvature.layout import Layout, Side
 from pontryagin.curvature.moments import Moments, Sides
 from pontryagin.maximisers.sets import WeightSet
-from pontryagin.maximisers.within_set import TURNS, Quota, Turn, spend, take_turn, turn_of
-from pontryagin.models.constraints import codes_of, scale_of, write_codes
+from pontryagin.maximisers.within_set import choose, contest
+from pontryagin.models.constraints import codes_of, scale_of, set_of
+from pontryagin.optim.closed_form_state import factor_in, identity_factor
 from pontryagin.optim.rule import Group, Rule, State, dense_gradient
 from pontryagin.optim.step_control import Stride
 
-_INTERVAL = 2  # Steps between turns
-_ROUND = _INTERVAL * TURNS
-_ALIGNMENT = 8  # A multiple of `TURNS`
-_DAMPING = 0.5
-_ROW_DECAY = 0.98  # In one turn
-_QUIET_ROW = 0.3  # Of the mean size: quieter rows are not scaled up further
-_LOUDEST = 3.0  # Times a row's usual size: louder gradients are scaled down
-_SCALE_RATE = 0.3
-_WITNESSED = 1024
-_STEADY_FORGETTING, _STEADY_PUSH, _CHANCE_STEADINESS = 8.0, 10.0, 0.1
-_USUAL_INPUTS, _MOST_INPUTS, _WIDTH_POWER = 400, 1600, 0.8
-_KEPT = 0.9  # The least share of its entries that a turn keeps, whatever the price
+_RANK, _NARROW = 8, 32
+# Heavy, since it is the gradient in the leading directions that corrects the rounding errors which matter.
+_INPUT_DAMPING, _COSTATE_DAMPING = 5.0, 1.5
+_FORGETTING = 2.0  # The power to which the group's `momentum` is raised
+_SMALL = 2**14  # Entries up to which a layer moves on every second step, and not every third
+_ROUND = 4  # Moves between contests for a quota's room, and between counts of flips
+_PROGRESS_POWER, _LEAST_SLOWING = 0.25, 0.25
+_CODE_RATE, _VALUE_RATE, _SCALE_RATE = 0.3, 3.5, 0.6
+_LARGE_CODES = 2.0  # The size past which codes move in proportion to it
+_FINE_TUNING = 0.25  # The share of a free weight's pace, in a trained model
+_PULL = 0.08
+_WITNESSED_ROWS = 4
 _LEAST_SCALE = 1e-12
 
 
-class _Rates(NamedTuple):
-    push: float  # How far the slope asks to move, for each unit of radius
-    forgetting: float  # How fast it is forgotten, likewise
-    caution: float  # How many times its cost a move must gain, or noise flips weights back and forth
-    fine_tuning: float  # The share of a free weight's pace, in a trained model
+def confined_layout(shape: Sequence[int]) -> Layout:
+    """For a weight of (groups, outputs, inputs)."""
+    groups, *widths = shape
+    outputs, inputs = (Side(width, 1, width, _RANK if width > _NARROW else 0) for width in widths)
+    return Layout(groups, outputs, inputs, biased=False)
 
 
-_CODE_RATES, _VALUE_RATES = _Rates(50.0, 0.1, 2.3, 0.12), _Rates(1.6, 0.7, 1.3, 0.3)
+def _witnessed(weights: Tensor) -> Tensor:
+    return weights[0, :: -(-weights.shape[1] // _WITNESSED_ROWS)]
 
 
-def confined_layout(layer: AffineLayer) -> Layout:
-    """The solve has no use for G, and needs blocks of A that divide into turns."""
-    width, blocks, size, _ = blocked_inputs(layer)
-    inputs = Side(width, blocks, size if size <= _ALIGNMENT else size + -size % _ALIGNMENT)
-    return Layout(layer.groups, Side(layer.outputs, layer.outputs, 1), inputs, biased=False)
-
-
-def new_confined_state(layer: AffineLayer, device: torch.device, pace: float = 1.0) -> State:
-    inputs, zeros = confined_layout(layer).inputs, partial(torch.zeros, device=device)
+def new_confined_state(shape: Sequence[int], device: torch.device, pace: float = 1.0) -> State:
+    layout, zeros = confined_layout(shape), torch.zeros(shape, device=device)
     return {
         "steps": 0,
         "samplings": 0,
-        "travelled": 0.0,  # The sum of the radii in this round of turns
+        "travelled": 0.0,  # The sum of the radii since the last move
         "pace": pace,
-        "prices": zeros(TURNS),
-        "push": zeros(()),
-        "slope": zeros(layer.groups, layer.outputs, layer.inputs),
-        "slope_along_codes": zeros(layer.groups, layer.outputs, 1),
-        "row_sizes": zeros(layer.groups, layer.outputs, 1),
-        "inputs": torch.eye(inputs.size, device=device).repeat(layer.groups * inputs.blocks, 1, 1),
-        "unit": zeros(()),
-        "steadiness": zeros(()),
-        "witness": zeros(min(_WITNESSED, layer.weight.numel())),
-        "flips_and_zeros": zeros(2),
+        "slope": zeros,  # The running mean of the gradient
+        "remainder": zeros.clone(),  # What the codes were asked to move, and have not
+        "witness": _witnessed(zeros).clone(),  # Some of the weights, as the last move left them
+        "price": zeros.new_zeros(()),
+        "flips_and_zeros": zeros.new_zeros(2),
+        **identity_factor("input", layout.inputs, layout.groups, zeros),
+        **identity_factor("costate", layout.outputs, layout.groups, zeros),
     }
 
 
 class Confined(Rule):
-    """Gathers the slope M̄ on every step, and spends that of a few columns on their move within the set."""
+    """Takes the nearest allowed point to the closed form's move, and carries the remainder on to the next.
 
-    def __init__(self, layer: AffineLayer, weight_set: WeightSet, state: State, group: Group) -> None:
+    `turn` numbers the constrained layers, so that neighbours move on different steps.
+    """
+
+    def __init__(self, layer: AffineLayer, weight_set: WeightSet, state: State, group: Group, turn: int) -> None:
         super().__init__([layer.weight], [state], group)
         self.layer, self.weight_set, self.state = layer, weight_set, state
-        self._rates, self._side = _CODE_RATES if weight_set.scaled else _VALUE_RATES, confined_layout(layer).inputs
-        device, dtype = layer.weight.device, working_dtype(layer.weight)
-        if "prices" not in state:  # It was saved when all the columns moved at once. A new round starts.
-            kept = {name: state[name] for name in ("samplings", "slope", "row_sizes", "inputs", "unit")}
-            state.update(new_confined_state(layer, device), **kept, steps=state["steps"] + -state["steps"] % _ROUND)
         for name in [name for name, value in state.items() if torch.is_tensor(value)]:
-            state[name] = state[name].to(device, dtype)
-        self._pace = 1 if state["pace"] == 1 else self._rates.fine_tuning * min(1, state["pace"])
-        self._lay_out_slope()
-        self._shared += [(name, state[name]) for name in ("inputs", "slope")]
-        # Only for sampling: neither is inverted, and the second gives no more than the shape of a sample.
-        moments = state["inputs"], state["row_sizes"].view(-1, 1, 1)
-        inputs, costates = (Blocks(moment, moment, layer.groups, scaled=True) for moment in moments)
-        self._sides = Sides(inputs, costates, biased=False)
-        self._set_metric()
-        self._set_usual_sizes()
+            self._stack(name, working_dtype(layer.weight), layer.transposed and name in ("slope", "remainder"))
+        self._sides = Sides(factor_in(state, "input", layer.groups), factor_in(state, "costate", layer.groups), False)
+        self._pace = 1 if state["pace"] == 1 else _FINE_TUNING * min(1, state["pace"])
+        self._interval, self._turn = 2 if layer.weight.numel() <= _SMALL else 3, turn
+        if not state["steps"]:
+            state["flips_and_zeros"][1] = (layer.weight == 0).sum()
 
-    def _lay_out_slope(self) -> None:
-        """In the weight's order, with padding, so that it can be seen both by rows and in A's blocks."""
-        layer, side, slope = self.layer, self._side, self.state["slope"]
-        whole = slope.new_zeros(layer.outputs, layer.groups * side.padded)
-        whole = whole.T.contiguous().T if layer.transposed else whole
-        self._by_block = whole.unflatten(1, (-1, side.size)).transpose(0, 1)
-        self.state["slope"] = whole.unflatten(1, (layer.groups, -1)).transpose(0, 1)[..., : side.width].copy_(slope)
+    def release(self) -> None:
+        if set_of(self.layer) != self.weight_set:
+            for name in ("remainder", "price"):
+                self.state[name].zero_()
+        super().release()
 
     def sides(self) -> dict[AffineLayer, Sides]:
         return {self.layer: self._sides}
 
     def gather(self) -> Tensor:
-        self._gradient = self.layer.as_matrices(dense_gradient(self.layer.weight).to(self._metric.dtype))
+        self._gradient = self.layer.as_matrices(dense_gradient(self.layer.weight).to(self.state["slope"].dtype))
         self._row_sizes = self._gradient.abs().sum(2, keepdim=True)
         return self._row_sizes.flatten()
 
     def absorb(self, measured: dict[AffineLayer, Moments], stride: Stride) -> None:
         if moments := measured.get(self.layer):
             self.state["samplings"] += 1
-            self._sides.inputs.absorb(moments.inputs, max(stride.averaging, 1 / self.state["samplings"]))
-            self._set_metric()
-
-    def _set_metric(self) -> None:
-        """A + εS and its diagonal, both divided by the diagonal's mean."""
-        layer, metric = self.layer, self.state["inputs"].clone()
-        diagonal = metric.diagonal(dim1=1, dim2=2).add_(input_scales(metric, layer.groups), alpha=_DAMPING)
-        diagonal = diagonal.reshape(layer.groups, 1, -1)[..., : layer.inputs]
-        self._mean_square_input = diagonal.mean()
-        self._diagonal = diagonal / self._mean_square_input
-        self._metric = metric.div_(self._mean_square_input)
-        self._turns: dict[int, Turn] = {}
-
-    def _set_usual_sizes(self) -> None:
-        self._usual = self.state["row_sizes"].maximum(_QUIET_ROW * self.state["row_sizes"].mean())
+            rate, (inputs, costates, _) = max(stride.averaging, 1 / self.state["samplings"]), self._sides
+            inputs.absorb(moments.inputs, rate)
+            costates.absorb(costates.unit(moments.costates), rate)
+            if self.state["samplings"] % 2:  # So damped, an inverse ages slowly.
+                for factor, damping in ((inputs, _INPUT_DAMPING), (costates, _COSTATE_DAMPING)):
+                    factor.invert(factor.moment.new_full((factor.slots,), damping))
 
     def move(self, stride: Stride, share: float) -> None:
-        gradient, row_sizes, layer, state = self._gradient, self._row_sizes, self.layer, self.state
+        state = self.state
+        state["slope"].lerp_(self._gradient, 1 - self.group["momentum"] ** (_FORGETTING * share))
         del self._gradient
         if not (radius := float(self.group["lr"]) * stride.radius * share * self._pace):
             return
-        if share != 1:
-            gradient, row_sizes = gradient * share, row_sizes * share
-        number, wait = divmod(state["steps"] % _ROUND, _INTERVAL)
+        # Codes do not settle as free weights do, so their steps shrink faster with the error.
+        state["travelled"] += radius * max(_LEAST_SLOWING, stride.control.progress**_PROGRESS_POWER)
+        moves, wait = divmod(state["steps"] + self._turn, self._interval)
         state["steps"] += 1
-        state["travelled"] += radius
         if not wait:
-            update_root_mean_square(state["row_sizes"], row_sizes, 1 + state["steps"] // _INTERVAL, _ROW_DECAY)
-            self._set_usual_sizes()
-        # Behind a BatchNorm, a row that has just emptied has a gradient hundreds of times its usual one.
-        divisors = self._usual.maximum(row_sizes / _LOUDEST)
-        if not (number or wait):
-            self._measure(gradient / divisors, row_sizes / divisors)
-            self._begin_round()
-        factors = torch.div(state["unit"], divisors, out=divisors).nan_to_num_(0, 0, 0)
-        state["slope"].addcmul_(gradient, factors, value=-radius)
-        if wait:
-            return
-        weights = layer.as_matrices(layer.weight.detach())
-        if self.weight_set.scaled:
-            along = (gradient * weights).sum(2, keepdim=True)
-            state["slope_along_codes"].addcmul_(along, factors, value=-radius * _INTERVAL)
-        if number < self._side.size:
-            self._take_turn(weights, number, radius)
-            if weights.data_ptr() != layer.weight.data_ptr():  # Filters with their channels last were copied.
-                layer.weight.copy_(layer.as_weight(weights))
+            self._move_by(state["travelled"], new_round=moves % _ROUND == 0)
+            state["travelled"] = 0.0
 
-    def _measure(self, gradient: Tensor, row_sizes: Tensor) -> None:
-        """Of a gradient whose rows are scaled: what brings it to unit size, and its cosine with the last round's."""
-        state, flat = self.state, gradient.flatten()
-        places = torch.arange(len(state["witness"]), device=flat.device) * 2654435761 % len(flat)
-        witness = F.normalize(flat[places].nan_to_num_(0, 0, 0), dim=0)
-        state["steadiness"], state["witness"] = state["steadiness"].lerp(witness @ state["witness"], 0.3), witness
-        # The sums are at hand on every step; their ratio to the norm in A's diagonal changes slowly.
-        square = gradient.square_().mean(1, keepdim=True).div_(self._diagonal).mean()
-        unit = (row_sizes.square_().mean() / square).sqrt_()
-        state["unit"] = torch.where(unit.isfinite(), unit, state["unit"])
-
-    def _begin_round(self) -> None:
-        """Move the scales, apply the weight decay, and find the change in each entry that a unit of slope asks for."""
-        layer, state, travelled = self.layer, self.state, self.state["travelled"]
-        codes, decay = codes_of(layer, self.weight_set), self.group["weight_decay"] * travelled
-        if self.weight_set.scaled:
-            lengths, scale = torch.linalg.vector_norm(codes, dim=2, keepdim=True), scale_of(layer)
-            growth = (state["slope_along_codes"] / (lengths * scale)).nan_to_num_(0, 0, 0)
-            growth.clamp_(-2 * travelled, 2 * travelled).mul_(_SCALE_RATE).sub_(decay)
-            scale.mul_(growth.exp_()).clamp_min_(max(_LEAST_SCALE, torch.finfo(scale.dtype).tiny))
-            state["slope_along_codes"].zero_()
-            write_codes(layer, self.weight_set, codes)
-            size = (lengths.square().mean() / layer.inputs).sqrt_().clamp_min_(0.3)
-            # One flip changes a narrow layer's output by much, and a code with many levels need not saturate.
-            least = self._rates.push * (min(layer.inputs, _MOST_INPUTS) / _USUAL_INPUTS) ** _WIDTH_POWER
-            # A steady slope is soon forgotten, and must reach a flip before then.
-            push = (_STEADY_PUSH * state["steadiness"]).clamp_min_(least)
-            state["push"] = (push * size.minimum(1 / size)).maximum(_VALUE_RATES.push * size)
-        else:
-            if decay:
-                write_codes(layer, self.weight_set, self.weight_set.nearest(codes * math.exp(-decay)))
-            kept = layer.inputs * (1 - self.weight_set.sparsity)
-            state["push"] = self._rates.push * (kept * self._mean_square_input).rsqrt()
-        state["travelled"], state["flips_and_zeros"][1] = 0.0, codes.numel() - codes.bool().sum()
-
-    def _quota(self, weights: Tensor, own: Tensor) -> Quota:
-        """A turn has the room that the others leave. If weights were set by hand and leave none, it has its share."""
-        every, held = torch.stack([weights.bool().sum(), own.bool().sum()]).tolist()
-        most, turns = self.weight_set.most_nonzero(weights.numel()), min(TURNS, self._side.size)
-        room = max(most - every + held, min(held, most // turns))
-        return Quota(int(_KEPT * min(held, room)), room, self.state["prices"][:turns].mean())
-
-    def _take_turn(self, weights: Tensor, number: int, radius: float) -> None:
+    def _move_by(self, radius: float, new_round: bool) -> None:
         layer, state, weight_set = self.layer, self.state, self.weight_set
-        if number not in self._turns:
-            self._turns[number] = turn_of(self._metric, number, layer.groups, layer.inputs)
-        turn = self._turns[number]
-        own, slope = weights[..., turn.columns], state["slope"][..., turn.columns]
-        scale, old = scale_of(layer) if weight_set.scaled else None, own.to(slope.dtype, copy=True)
-        old = old if scale is None else weight_set.nearest(old.div_(scale))
-        quota = self._quota(weights, old) if weight_set.sparsity else None
-        new, margin = take_turn(weight_set, old, slope * state["push"], turn, self._rates.caution, quota)
-        own.copy_(new if scale is None else new.to(own.dtype) * scale)
-        if margin is not None:
-            state["prices"][number] = margin
-        move = new - old
-        if not number:
-            flips = new.sign_().sub_(old.sign_()) if scale is None else move
-            state["flips_and_zeros"][0] = flips.bool().sum() * (weights.numel() / (_ROUND * own.numel()))
-        spend(self._by_block, move.div_(state["push"]), turn)
-        # A long memory averages noise away. With no noise it only winds up, and keeps codes dithering.
-        forgetting = (state["steadiness"] - _CHANCE_STEADINESS).clamp_min_(0).mul_(_STEADY_FORGETTING)
-        slope.mul_(forgetting.add_(self._rates.forgetting).mul_(-_ROUND * radius).exp_())
+        weights, decay = layer.as_matrices(layer.weight.detach()), radius * self.group["weight_decay"]
+        # If the weights have been loaded or set by hand, what was carried would undo that.
+        carried = (_witnessed(weights) == state["witness"]).all().to(state["slope"].dtype)
+        input_size = self._sides.inputs.mean_diagonal[..., None]
+        # Near a size of 1, no product leaves float32's range.
+        spare = state["slope"].abs()
+        slope = state["slope"] / spare.sum().clamp_min_(tiny(spare))
+        sizes = vector_norm(slope, dim=2, keepdim=True).div_(layer.inputs**0.5)
+        # In full precision the quotient is as good as the codes, except for counting flips.
+        quick = weight_set.scaled and weights.dtype == slope.dtype and not new_round
+        codes = weights / scale_of(layer) if quick else codes_of(layer, weight_set)
+        if weight_set.scaled:
+            lengths = vector_norm(codes, dim=2, keepdim=True)
+            along = torch.mul(slope, codes, out=spare).sum(2, keepdim=True)
+            self._move_scales(along.div_(sizes * lengths), radius, decay)
+            unit = vector_norm(lengths).div_(_LARGE_CODES * codes.numel() ** 0.5).clamp_min_(1)
+            # One flip changes a narrow layer's output by much.
+            step = radius * _CODE_RATE * layer.inputs**0.5
+        else:
+            unit = (input_size * (layer.inputs * (1 - weight_set.sparsity) ** 0.5)).rsqrt_()
+            step = radius * _VALUE_RATE
+        # Added before the inverses, the pull balances the slope only where no allowed move gains.
+        slope.addcmul_(state["remainder"], sizes.mul_(carried / unit), value=_PULL)
+        direction = self._sides.inputs.right(self._sides.costates.left(slope, spare), slope)
+        # A row with no gradient rests.
+        factors = (self._row_sizes.sign_() * unit).div_(vector_norm(direction, dim=2, keepdim=True))
+        start = codes * math.exp(-decay) if decay and not weight_set.scaled else codes
+        wanted = torch.addcmul(start, state["remainder"], carried, out=state["remainder"])
+        wanted.addcmul_(direction, factors.nan_to_num_(0, 0, 0), value=-step * layer.inputs**0.5)
+        state["price"].mul_(carried)
+        new = self._allowed(wanted, codes, new_round).to(weights.dtype)
+        wanted.sub_(new)
+        if new_round:
+            pair = (new, codes) if weight_set.scaled else (new.sign(), codes.sign())
+            flips = torch.ne(*pair, out=spare).sum() / self._interval
+            state["flips_and_zeros"].copy_(torch.stack([flips, torch.eq(new, 0, out=spare).sum()]))
+        torch.mul(new, scale_of(layer) if weight_set.scaled else 1, out=weights)
+        state["witness"].copy_(_witnessed(weights))
+        if weights.data_ptr() != layer.weight.data_ptr():  # Filters with their channels last were copied.
+            layer.weight.copy_(layer.as_weight(weights))
+
+    def _move_scales(self, along: Tensor, radius: float, decay: float) -> None:
+        """`along` is the slope along each row's codes, over what chance would give it."""
+        growth = along.nan_to_num_(0, 0, 0).clamp_(-2, 2).mul_(-_SCALE_RATE * radius).sub_(decay)
+        scale = scale_of(self.layer)
+        scale.mul_(growth.exp_()).clamp_min_(max(_LEAST_SCALE, tiny(scale)))
+
+    def _allowed(self, wanted: Tensor, codes: Tensor, new_round: bool) -> Tensor:
+        """Under a quota, a zero can return only once a round, since ranking the entries costs more than a move."""
+        weight_set, room = self.weight_set, self.weight_set.most_nonzero(wanted.numel())
+        if room == wanted.numel():
+            return weight_set.nearest(wanted)
+        kept = torch.ne(codes, 0, out=torch.empty_like(codes))
+        if new_round and weight_set.scaled:
+            return choose(weight_set, wanted, wanted.new_ones(()), room)
+        if new_round:
+            shift, kept, price = contest(weight_set.nearest(wanted), kept, self.state["price"], room)
+            wanted.add_(shift)
+            self.state["price"].copy_(price)
+        return weight_set.nearest(wanted).mul_(kept)

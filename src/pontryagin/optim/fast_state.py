@@ -9,11 +9,12 @@ from torch import Tensor
 
 from pontryagin.control.layers import as_real, working_dtype
 from pontryagin.optim.closed_form_state import fitted_layout
+from pontryagin.optim.confined import new_confined_state
 from pontryagin.optim.rule import FOLDED_BIAS, State
 from pontryagin.optim.saved import KEY, progress_of
 from pontryagin.optim.step_control import Control
 
-VERSION = 4  # `Confined` lays out an older state anew, since that takes the layer.
+VERSION = 5
 _CAUTION = 0.5
 
 
@@ -37,6 +38,8 @@ def saved_progress(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any
     if progress["version"] < 3:
         progress["last_layer"] = None  # Fewer kinds of layer were numbered. The next sampling finds it.
         saved["state"] = {number: _from_version_2(state) for number, state in saved["state"].items()}
+    if progress["version"] < 5:
+        saved["state"] = {number: _confined_from_version_4(state) for number, state in saved["state"].items()}
     fields: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in progress["control"].items()
     }
@@ -59,6 +62,15 @@ def _from_version_1(state: State) -> State:
 
 def _from_version_2(state: State) -> State:
     return state | {"pace": 1.0, "slope_size": torch.zeros_like(state["reach"])} if "momentum" in state else state
+
+
+def _confined_from_version_4(state: State) -> State:
+    """Its slope was spent by another rule. The weights hold the progress, and the inputs' size sets the next steps."""
+    if "slope" not in state:
+        return state
+    new = new_confined_state(state["slope"].shape, state["slope"].device, state.get("pace", 1.0))
+    new["input_moment"] *= state["inputs"].diagonal(dim1=1, dim2=2).mean()
+    return new
 
 
 def _fits(state: State, parameter: Tensor) -> bool:

@@ -54,7 +54,7 @@ def _describe(weight: Tensor, kind: AffineLayer | Role, arrangement: Arrangement
     tuned = ", fine-tuned" if states.get(weight, {}).get("pace", 1) < 1 else ""
     if weight_set := set_of(kind):
         reason = f"{weight_set}, inputs {layout.inputs}{tuned}"
-        return "within a set", reason, _bytes(new_confined_state(kind, _NOWHERE), weight)
+        return "within a set", reason, _bytes(new_confined_state(kind.matrices_shape, _NOWHERE), weight)
     source = "rows" if states.get(weight, {}).get("samplings", bool(kind.modules)) else "gradients"
     state = new_closed_form_state(layout, working_dtype(weight).to_real(), _NOWHERE)
     outputs = f"{layout.outputs.width} tokens" if layout.tokens else f"outputs {layout.outputs}"
