@@ -58,7 +58,6 @@ def test_weights_are_in_their_set_after_every_step_and_learn(weight_set):
         assert_in(weight_set, model[2].weight)
         assert_in(weight_set, model[4].weight)
     assert losses[-1] < losses[0] / 3
-    assert [tensor.shape for tensor in tensors_in(optimizer.state[model[2].weight])].count((1, 32, 32)) == 2  # M̄, A
     assert rules(optimizer)["2.weight"] == "within a set"
     assert optimizer.plan().state_bytes == sum(tensor.nbytes for tensor in tensors_in(dict(optimizer.state)))
 
@@ -98,9 +97,9 @@ def test_the_history_counts_flips_and_zeros():
     train(model, optimizer, *data, 16)
     before = model[2].weight.sign()
     run = pt.fit(model, data, optimizer=optimizer, steps=1, schedule="constant", progress=False)
-    # A quarter of the columns have moved, and stand for all the eight steps of a round.
+    # The layer has moved once in two steps.
     assert 2 * run.history["flip_rate"][-1] == (model[2].weight.sign() != before).float().mean() > 0
-    assert run.history["sparsity"][-1] == (before == 0).float().mean()
+    assert run.history["sparsity"][-1] == (model[2].weight == 0).float().mean()
     assert {"Flip rate", "Sparsity"} <= {axes.get_title() for axes in run.plot().axes}
 
 
@@ -150,14 +149,55 @@ def test_a_transposed_layer_trains_as_a_plain_one_does():
     assert (start * plain.weight < 0).any()
 
 
-def test_bounded_least_squares_reaches_its_optimum():
+@pytest.mark.parametrize("inputs", [12, 48])
+def test_bounded_least_squares_reaches_its_optimum_not_the_clipped_one(inputs):
     from scipy.optimize import nnls
 
-    x = torch.randn(128, 12) + torch.randn(128, 1)
-    y = x @ torch.randn(12, 1) / 2
-    model = pt.constrain(nn.Linear(12, 1, bias=False), {"*": pt.Box(0, math.inf)})
-    pt.fit(model, (x, y), steps=600, progress=False)
-    torch.testing.assert_close(model.weight[0], torch.tensor(nnls(x, y[:, 0])[0]).float(), rtol=0, atol=0.01)
+    x = torch.randn(256, inputs) + torch.randn(256, 1)
+    y = x @ (free := torch.randn(inputs, 1) / 2)
+    best = torch.tensor(nnls(x, y[:, 0])[0]).float()
+    assert (best - free[:, 0].clamp_min(0)).abs().max() > 0.1
+    model = pt.constrain(nn.Linear(inputs, 1, bias=False), {"*": pt.Box(0, math.inf)})
+    pt.fit(model, (x, y), steps=600, batch_size=256, progress=False)
+    torch.testing.assert_close(model.weight[0], best, rtol=0, atol=0.01)
+
+
+def test_sparse_weights_find_their_columns_among_correlated_ones():
+    x = torch.randn(256, 20) + torch.randn(256, 1)
+    y = x @ (torch.randn(20, 1) / 20).index_fill_(0, torch.arange(4), 1.0)
+    model = pt.constrain(nn.Linear(20, 1, bias=False), {"*": pt.Sparse(0.8)})
+    pt.fit(model, (x, y), steps=400, batch_size=256, progress=False)
+    assert model.weight[0].nonzero().flatten().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("weight_set", SETS, ids=repr)
+def test_weights_loaded_under_a_live_optimizer_are_not_undone(weight_set):
+    model, other = hidden(weight_set), hidden(weight_set, seed=1)
+    train(model, optimizer := pt.FastEMSA(model), *regression(), 30)
+    optimizer.param_groups[0]["lr"] = 1e-7
+    train(model, optimizer, *regression(), 2)
+    model.load_state_dict(other.state_dict())
+    train(model, optimizer, *regression(), 8)
+    assert_same(model, other, 1e-4)
+
+
+def test_a_new_set_takes_nothing_over_from_the_old_one():
+    model = hidden(pt.Binary())
+    train(model, optimizer := pt.FastEMSA(model), *regression(), 30)
+    optimizer.param_groups[0]["lr"] = 1e-7
+    train(model, optimizer, *regression(), 2)
+    before = copy.deepcopy(pt.constrain(model, {"[24]": pt.Box(-9, 9)}))
+    train(model, optimizer, *regression(), 8)
+    assert_same(model, before, 1e-4)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+@pytest.mark.parametrize("inputs", [8, 64])
+def test_inputs_of_any_size(inputs, size):
+    x = torch.randn(128, inputs)
+    model, y = pt.constrain(nn.Linear(inputs, 4, bias=False), {"*": pt.Binary()}), x @ torch.randn(inputs, 4).sign()
+    losses = train(model, pt.FastEMSA(model), size * x, y / inputs**0.5, 60, lambda out, y: F.mse_loss(out / size, y))
+    assert losses[-1] < losses[0] / 3
 
 
 def test_a_float_checkpoint_with_its_middle_layers_constrained():

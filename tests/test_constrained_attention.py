@@ -122,7 +122,8 @@ def test_training_measures_the_inputs_of_self_attention():
     model, x = pt.constrain(Attending("self"), {"attention": pt.Binary()}), tokens()
     train(model, optimizer := pt.FastEMSA(model, lr=0), x, x[..., :3], 1)
     rows = model.lift(x).detach().flatten(0, 1)
-    torch.testing.assert_close(optimizer.state[model.attention.in_proj_weight]["inputs"][0], rows.T @ rows / len(rows))
+    moment = optimizer.state[model.attention.in_proj_weight]["input_moment"][0]
+    torch.testing.assert_close(moment, rows.T @ rows / len(rows))
 
 
 @pytest.mark.parametrize("one_memory", [False, True])
@@ -132,7 +133,8 @@ def test_training_pools_the_inputs_of_cross_attention(one_memory):
         model.attend = lambda query, key, _: model.attention(query, key, key)[0]
     train(model, optimizer := pt.FastEMSA(model, lr=0), x, x[..., :3], 1)
     rows = torch.cat(model.inputs(x)[: 2 if one_memory else 3], 1).detach().flatten(0, 1)
-    torch.testing.assert_close(optimizer.state[model.attention.in_proj_weight]["inputs"][0], rows.T @ rows / len(rows))
+    moment = optimizer.state[model.attention.in_proj_weight]["input_moment"][0]
+    torch.testing.assert_close(moment, rows.T @ rows / len(rows))
 
 
 @pytest.mark.parametrize("form", ["self", "separate"])

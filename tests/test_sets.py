@@ -1,38 +1,18 @@
-"""The choice within each set, against enumeration and dense solves."""
+"""The choice within each set, against enumeration."""
 
 import itertools
 import math
 
 import pytest
-import scipy.optimize
 import torch
+import torch.nn.functional as F
 from problems import FourBit
 
 import pontryagin as pt
-from pontryagin.maximisers.within_set import TURNS, Quota, choose, in_blocks, joined, project, spend, take_turn, turn_of
+from pontryagin.maximisers.within_set import choose, contest, project
 
 pytestmark = pytest.mark.usefixtures("float64")
 SETS = [pt.Binary(), pt.Ternary(), pt.Ternary(0.7), pt.Sparse(0.6), pt.Box(0, math.inf), pt.Box(0.2, 0.9), FourBit()]
-
-
-def moment(size):
-    """Of inputs that are strongly correlated and differ in size."""
-    rows = (torch.randn(200, size) + 2 * torch.randn(200, 1) + 1) * (0.5 + torch.rand(size))
-    return rows.T @ rows / 200
-
-
-def improve(weight_set, codes, slope, metric):
-    """A round of turns. Gives the codes, and the slope that is left."""
-    (groups, _, inputs), size, codes = codes.shape, metric.shape[-1], codes.clone()
-    slope = in_blocks(slope, len(metric) // groups, size).clone()
-    for number in range(min(TURNS, size)):
-        turn = turn_of(metric, number, groups, inputs)
-        old = codes[..., turn.columns]
-        quota = Quota(0, int(old.count_nonzero()), torch.zeros(())) if weight_set.sparsity else None
-        new, _ = take_turn(weight_set, old, joined(slope, groups, inputs)[..., turn.columns], turn, 1.3, quota)
-        spend(slope, new - old, turn)
-        old.copy_(new)
-    return codes, joined(slope, groups, inputs)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -58,53 +38,21 @@ def test_the_choice_is_the_best_of_all(weight_set, options, seed):
     assert torch.equal(choose(weight_set, wanted, stiffness, weight_set.most_nonzero(count)), best)
 
 
-@pytest.mark.parametrize("weight_set", SETS, ids=repr)
-@pytest.mark.parametrize(("groups", "inputs", "blocks", "size"), [(1, 5, 1, 5), (1, 64, 1, 64), (2, 43, 2, 24)])
-def test_a_pass_gains_and_accounts_for_its_move(weight_set, groups, inputs, blocks, size):
-    dense = [torch.block_diag(*(moment(size) for _ in range(blocks))) for _ in range(groups)]
-    for matrix in dense:
-        matrix[inputs:], matrix[:, inputs:] = 0, 0
-        matrix.diagonal().add_(0.1)
-    metric = torch.stack([m[n : n + size, n : n + size] for m in dense for n in range(0, blocks * size, size)])
-    full = torch.stack(dense)[:, :inputs, :inputs]
-    old, slope = project(weight_set, torch.randn(groups, 12, inputs))[0], 10 * torch.randn(groups, 12, inputs)
-    before = old.clone(), slope.clone()
-    new, left = improve(weight_set, old, slope, metric)
-    move = new - old
-    assert torch.equal(old, before[0]) and torch.equal(slope, before[1])
-    assert torch.equal(weight_set.nearest(new), new)
-    assert (new == 0).sum() >= weight_set.sparsity * new.numel()
-    assert (move * slope).sum() - (move @ full * move).sum() / 2 > 0
-    torch.testing.assert_close(left, slope - move @ full)
+@pytest.mark.parametrize("room", [1, 7, 29])
+def test_contests_add_up_to_one_soft_threshold(room):
+    total, values, lost, price = torch.zeros(30), torch.zeros(30), torch.zeros(30), torch.zeros(())
+    for _ in range(5):
+        # Growth that keeps each sign, since a kept entry passes through zero without paying again.
+        total += (growth := torch.rand(30) * torch.tensor([1, -1]).repeat(15))
+        shift, kept, price = contest(wanted := values + lost + growth, (values != 0).double(), price, room)
+        values, lost = (wanted + shift) * kept, (wanted + shift) * (1 - kept)
+        torch.testing.assert_close(values, F.softshrink(total, total.abs().sort().values[-room - 1].item()))
+        assert values.count_nonzero() == room
 
 
-@pytest.mark.parametrize(
-    ("least", "room", "price", "kept", "margin"),
-    [(0, 2, 0, [0, -4, 0, 3], 4), (0, 4, 8, [0, -4, 2, 3], 2), (2, 4, 1e9, [0, -4, 0, 3], 4), (0, 0, 0, [0] * 4, 16)],
-)
-def test_a_turn_keeps_the_entries_that_gain_most(least, room, price, kept, margin):
-    slope, quota = torch.tensor([1.0, -4, 2, 3]).view(1, 4, 1), Quota(least, room, torch.tensor(float(price)))
-    new, found = take_turn(pt.Sparse(0.5), 0 * slope, slope, turn_of(torch.ones(1, 1, 1), 0, 1, 1), 1, quota)
-    assert new.flatten().tolist() == kept and found == margin
-
-
-def test_passes_converge_to_the_constrained_optimum_not_the_clipped_one():
-    metric, slope = moment(16), 5 * torch.randn(1, 1, 16) + 10
-    lower = torch.linalg.cholesky(metric)
-    expected = torch.tensor(scipy.optimize.nnls(lower.T, torch.linalg.solve(lower, slope[0, 0]))[0])
-    assert (torch.linalg.solve(metric, slope[0, 0]).clamp_min(0) - expected).norm() > 1
-    codes = torch.zeros_like(slope)
-    for _ in range(400):
-        codes, slope = improve(pt.Box(0, math.inf), codes, slope, metric[None])
-    torch.testing.assert_close(codes[0, 0], expected)
-
-
-def test_later_entries_cancel_the_error_of_earlier_ones():
-    metric, wanted = moment(64), 2 * torch.rand(1, 30, 64) - 1
-    rounded = wanted.sign()
-    solved, _ = improve(pt.Binary(), rounded, (wanted - rounded) @ metric, metric[None])
-    errors = [((codes - wanted) @ metric * (codes - wanted)).sum() for codes in (solved, rounded)]
-    assert errors[0] < errors[1] / 2
+def test_tied_claims_do_not_overfill_the_room():
+    _, kept, _ = contest(torch.tensor([2.0, 1, -1, 1]), torch.zeros(4), torch.zeros(()), 2)
+    assert kept.tolist() == [1, 0, 0, 0]
 
 
 @pytest.mark.parametrize("weight_set", SETS, ids=repr)

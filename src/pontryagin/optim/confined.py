@@ -20,15 +20,18 @@ from pontryagin.optim.step_control import Stride
 
 _RANK, _NARROW = 8, 32
 # Heavy, since it is the gradient in the leading directions that corrects the rounding errors which matter.
-_INPUT_DAMPING, _COSTATE_DAMPING = 5.0, 1.5
+_INPUT_DAMPING, _COSTATE_DAMPING = 5.0, 2.5
 _FORGETTING = 2.0  # The power to which the group's `momentum` is raised
 _SMALL = 2**14  # Entries up to which a layer moves on every second step, and not every third
-_ROUND = 4  # Moves between contests for a quota's room, and between counts of flips
+_ROUND = 4  # Moves between contests for room among values, and between counts of flips
 _PROGRESS_POWER, _LEAST_SLOWING = 0.25, 0.25
 _CODE_RATE, _VALUE_RATE, _SCALE_RATE = 0.3, 3.5, 0.6
+_CODE_PULL, _VALUE_PULL = 0.03, 0.08  # Of the slope's size, for each unit of remainder
 _LARGE_CODES = 2.0  # The size past which codes move in proportion to it
-_FINE_TUNING = 0.25  # The share of a free weight's pace, in a trained model
-_PULL = 0.08
+_HOLD, _HELD_INPUTS = 0.3, 32  # Of a flip, added to the remainder lest the code flip back. Less with more inputs.
+_QUIET = 0.1  # Of its peak: a row whose gradient is smaller slows in proportion
+_PEAK_DECAY, _NEARLY_DONE = 0.99, 0.05
+_FINE_TUNING = 0.08  # The share of a free weight's pace, in a trained model
 _WITNESSED_ROWS = 4
 _LEAST_SCALE = 1e-12
 
@@ -54,7 +57,8 @@ def new_confined_state(shape: Sequence[int], device: torch.device, pace: float =
         "slope": zeros,  # The running mean of the gradient
         "remainder": zeros.clone(),  # What the codes were asked to move, and have not
         "witness": _witnessed(zeros).clone(),  # Some of the weights, as the last move left them
-        "price": zeros.new_zeros(()),
+        "peaks": zeros[..., :1].clone(),  # Of each row's gradient, once the fit is nearly done
+        "price": zeros.new_zeros(()),  # Of a place within the quota
         "flips_and_zeros": zeros.new_zeros(2),
         **identity_factor("input", layout.inputs, layout.groups, zeros),
         **identity_factor("costate", layout.outputs, layout.groups, zeros),
@@ -79,6 +83,7 @@ class Confined(Rule):
             state["flips_and_zeros"][1] = (layer.weight == 0).sum()
 
     def release(self) -> None:
+        """A remainder means nothing in another set."""
         if set_of(self.layer) != self.weight_set:
             for name in ("remainder", "price"):
                 self.state[name].zero_()
@@ -108,73 +113,84 @@ class Confined(Rule):
         del self._gradient
         if not (radius := float(self.group["lr"]) * stride.radius * share * self._pace):
             return
-        # Codes do not settle as free weights do, so their steps shrink faster with the error.
+        # Weights in a set do not settle as free ones do, so their steps shrink faster with the error.
         state["travelled"] += radius * max(_LEAST_SLOWING, stride.control.progress**_PROGRESS_POWER)
         moves, wait = divmod(state["steps"] + self._turn, self._interval)
         state["steps"] += 1
         if not wait:
+            if stride.control.left_to_do < _NEARLY_DONE:  # Until then every gradient falls fast, and no row is done.
+                state["peaks"].mul_(_PEAK_DECAY).clamp_(min=self._row_sizes)
             self._move_by(state["travelled"], new_round=moves % _ROUND == 0)
             state["travelled"] = 0.0
 
     def _move_by(self, radius: float, new_round: bool) -> None:
-        layer, state, weight_set = self.layer, self.state, self.weight_set
-        weights, decay = layer.as_matrices(layer.weight.detach()), radius * self.group["weight_decay"]
+        layer, state = self.layer, self.state
+        weights = layer.as_matrices(layer.weight.detach())
         # If the weights have been loaded or set by hand, what was carried would undo that.
         carried = (_witnessed(weights) == state["witness"]).all().to(state["slope"].dtype)
-        input_size = self._sides.inputs.mean_diagonal[..., None]
-        # Near a size of 1, no product leaves float32's range.
+        for name in ("remainder", "price"):
+            state[name].mul_(carried)
+        # So scaled, no square leaves float32's range.
         spare = state["slope"].abs()
-        slope = state["slope"] / spare.sum().clamp_min_(tiny(spare))
-        sizes = vector_norm(slope, dim=2, keepdim=True).div_(layer.inputs**0.5)
-        # In full precision the quotient is as good as the codes, except for counting flips.
-        quick = weight_set.scaled and weights.dtype == slope.dtype and not new_round
-        codes = weights / scale_of(layer) if quick else codes_of(layer, weight_set)
-        if weight_set.scaled:
-            lengths = vector_norm(codes, dim=2, keepdim=True)
-            along = torch.mul(slope, codes, out=spare).sum(2, keepdim=True)
-            self._move_scales(along.div_(sizes * lengths), radius, decay)
-            unit = vector_norm(lengths).div_(_LARGE_CODES * codes.numel() ** 0.5).clamp_min_(1)
-            # One flip changes a narrow layer's output by much.
-            step = radius * _CODE_RATE * layer.inputs**0.5
-        else:
-            unit = (input_size * (layer.inputs * (1 - weight_set.sparsity) ** 0.5)).rsqrt_()
-            step = radius * _VALUE_RATE
-        # Added before the inverses, the pull balances the slope only where no allowed move gains.
-        slope.addcmul_(state["remainder"], sizes.mul_(carried / unit), value=_PULL)
-        direction = self._sides.inputs.right(self._sides.costates.left(slope, spare), slope)
-        # A row with no gradient rests.
-        factors = (self._row_sizes.sign_() * unit).div_(vector_norm(direction, dim=2, keepdim=True))
-        start = codes * math.exp(-decay) if decay and not weight_set.scaled else codes
-        wanted = torch.addcmul(start, state["remainder"], carried, out=state["remainder"])
-        wanted.addcmul_(direction, factors.nan_to_num_(0, 0, 0), value=-step * layer.inputs**0.5)
-        state["price"].mul_(carried)
-        new = self._allowed(wanted, codes, new_round).to(weights.dtype)
-        wanted.sub_(new)
-        if new_round:
-            pair = (new, codes) if weight_set.scaled else (new.sign(), codes.sign())
-            flips = torch.ne(*pair, out=spare).sum() / self._interval
-            state["flips_and_zeros"].copy_(torch.stack([flips, torch.eq(new, 0, out=spare).sum()]))
-        torch.mul(new, scale_of(layer) if weight_set.scaled else 1, out=weights)
+        size = spare.sum() * self._sides.inputs.mean_diagonal[..., None].rsqrt_()
+        slope = state["slope"] / size.clamp_min_(tiny(size))
+        move = self._move_codes if self.weight_set.scaled else self._move_values
+        move(weights, slope, spare, radius, new_round)
         state["witness"].copy_(_witnessed(weights))
         if weights.data_ptr() != layer.weight.data_ptr():  # Filters with their channels last were copied.
             layer.weight.copy_(layer.as_weight(weights))
 
-    def _move_scales(self, along: Tensor, radius: float, decay: float) -> None:
-        """`along` is the slope along each row's codes, over what chance would give it."""
-        growth = along.nan_to_num_(0, 0, 0).clamp_(-2, 2).mul_(-_SCALE_RATE * radius).sub_(decay)
-        scale = scale_of(self.layer)
-        scale.mul_(growth.exp_()).clamp_min_(max(_LEAST_SCALE, tiny(scale)))
-
-    def _allowed(self, wanted: Tensor, codes: Tensor, new_round: bool) -> Tensor:
-        """Under a quota, a zero can return only once a round, since ranking the entries costs more than a move."""
-        weight_set, room = self.weight_set, self.weight_set.most_nonzero(wanted.numel())
-        if room == wanted.numel():
-            return weight_set.nearest(wanted)
-        kept = torch.ne(codes, 0, out=torch.empty_like(codes))
-        if new_round and weight_set.scaled:
-            return choose(weight_set, wanted, wanted.new_ones(()), room)
+    def _move_codes(self, weights: Tensor, slope: Tensor, spare: Tensor, radius: float, new_round: bool) -> None:
+        weight_set, inputs, scale = self.weight_set, self.layer.inputs, scale_of(self.layer)
+        # In full precision the quotient is as good as the codes, except for counting flips.
+        codes = weights / scale if weights.dtype == slope.dtype and not new_round else codes_of(self.layer, weight_set)
+        sizes, lengths = (vector_norm(part, dim=2, keepdim=True) for part in (slope, codes))
+        cosines = torch.mul(slope, codes, out=spare).sum(2, keepdim=True).div_(sizes * lengths).nan_to_num_(0, 0, 0)
+        shrinkage = cosines.mul_(inputs**0.5).clamp_(-2, 2).mul_(_SCALE_RATE).add_(self.group["weight_decay"])
+        scale.mul_(shrinkage.mul_(-radius).exp_()).clamp_min_(max(_LEAST_SCALE, tiny(scale)))
+        unit = vector_norm(lengths).div_(_LARGE_CODES * codes.numel() ** 0.5).clamp_min_(1)
+        # One flip changes a narrow layer's output by much.
+        self._ask(slope, sizes, spare, unit, _CODE_PULL, radius * _CODE_RATE * inputs**0.5)
+        wanted = self.state["remainder"].add_(codes)
+        new = choose(weight_set, wanted, wanted.new_ones(()), weight_set.most_nonzero(wanted.numel()))
+        hold = _HOLD * min(1, _HELD_INPUTS / inputs)
+        wanted.sub_(torch.lerp(new, codes, hold, out=spare))
         if new_round:
-            shift, kept, price = contest(weight_set.nearest(wanted), kept, self.state["price"], room)
-            wanted.add_(shift)
-            self.state["price"].copy_(price)
-        return weight_set.nearest(wanted).mul_(kept)
+            self._count(new, codes, spare)
+        torch.mul(new.to(weights.dtype), scale, out=weights)
+
+    def _move_values(self, weights: Tensor, slope: Tensor, spare: Tensor, radius: float, new_round: bool) -> None:
+        weight_set, state, values = self.weight_set, self.state, weights.to(slope.dtype)
+        square = self._sides.inputs.mean_diagonal[..., None] * (self.layer.inputs * (1 - weight_set.sparsity) ** 0.5)
+        sizes = vector_norm(slope, dim=2, keepdim=True)
+        self._ask(slope, sizes, spare, square.rsqrt_(), _VALUE_PULL, radius * _VALUE_RATE)
+        wanted = state["remainder"].add_(values, alpha=math.exp(-radius * self.group["weight_decay"]))
+        new = weight_set.nearest(wanted)
+        if (room := weight_set.most_nonzero(new.numel())) < new.numel():
+            kept = torch.ne(values, 0, out=spare)
+            if new_round:  # Only then can a zero return, since ranking the entries costs more than a move.
+                shift, kept, price = contest(new, kept, state["price"], room)
+                new = weight_set.nearest(wanted.add_(shift))
+                state["price"].copy_(price)
+            new.mul_(kept)
+        if new_round:
+            self._count(new.sign(), values.sign(), spare)
+        wanted.sub_(weights.copy_(new))
+
+    def _ask(self, slope: Tensor, sizes: Tensor, spare: Tensor, unit: Tensor, pull: float, step: float) -> None:
+        """Add the closed form's move to the remainder: `step` units in root mean square, in each row.
+
+        `sizes` are the lengths of the slope's rows. Both are overwritten.
+        """
+        remainder, root = self.state["remainder"], self.layer.inputs**0.5
+        # Added before the inverses, the pull can balance the slope only where no allowed move gains.
+        slope.addcmul_(remainder, sizes.div_(unit), value=pull / root)
+        direction = self._sides.inputs.right(self._sides.costates.left(slope, spare), slope)
+        # A row rests if it has no gradient, or has found its codes while others have not.
+        awake = (self._row_sizes / self.state["peaks"]).div_(_QUIET).clamp_max_(1)
+        factors = awake.mul_(unit).div_(vector_norm(direction, dim=2, keepdim=True))
+        remainder.addcmul_(direction, factors.nan_to_num_(0, 0, 0), value=-step * root)
+
+    def _count(self, new: Tensor, old: Tensor, spare: Tensor) -> None:
+        flips = torch.ne(new, old, out=spare).sum() / self._interval
+        self.state["flips_and_zeros"].copy_(torch.stack([flips, torch.eq(new, 0, out=spare).sum()]))
