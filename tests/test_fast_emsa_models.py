@@ -442,7 +442,7 @@ def test_parameters_that_are_constrained_later_stay_in_their_sets(when):
         train(model, optimizer, *regression(), 5)
         optimizer, model = copy.deepcopy((optimizer, model))
     start, (x, y) = model[2].weight.sign(), regression()
-    train(model, optimizer, x, -y, 60)  # A narrow layer flips no weight for a task that it nearly fits.
+    train(model, optimizer, x, -3 * y, 100)  # A narrow layer flips no weight for a task that the others soon fit.
     assert not torch.equal(model[2].weight.sign(), start)
     assert torch.equal(model[2].weight.abs(), model[2].weight_scale[:, None].expand(16, 16))
 

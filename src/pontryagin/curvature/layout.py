@@ -13,8 +13,6 @@ _STEPS_TO_AN_INVERSION = 8  # Early in a run
 _FREE_ENTRIES = 2 * 320**2  # Of state, for one side. Past them it holds no more than the weight does.
 _ROWS_TO_A_DIRECTION = 8
 _LEAST_RANK, _MOST_RANK = 16, 128
-_SMALLEST_BLOCK_LIMIT, _LARGEST_BLOCK_LIMIT = 128, 640
-_NARROW = 32
 _WIDE_INPUTS = 160
 _OPERATIONS_OF_A_STACK = 3e6  # They take as long as the calls that step one more stack.
 _ALIGNMENT = 16  # A low-rank update of rows that start on cache lines takes a quarter of the time.
@@ -114,15 +112,3 @@ def share_frames(layouts: list[Layout]) -> list[list[int]]:
         else:
             sets.append(same)
     return sets
-
-
-def blocked_inputs(layer: AffineLayer) -> Side:
-    """For a solve that needs A's entries. Blocks no larger than the outputs keep its cost in line with the weight."""
-    width = layer.inputs
-    if width > _DIAGONAL_ABOVE:
-        return Side(width, width, 1)
-    # Convolutions reuse their weights, and narrow layers are few: both can afford large blocks.
-    cheap = layer.convolution or (layer.outputs <= _NARROW and width <= 2 * _LARGEST_BLOCK_LIMIT)
-    limit = _LARGEST_BLOCK_LIMIT if cheap else min(max(layer.outputs, _SMALLEST_BLOCK_LIMIT), _LARGEST_BLOCK_LIMIT)
-    blocks = -(-width // limit)
-    return Side(width, blocks, -(-width // blocks))

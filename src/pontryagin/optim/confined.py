@@ -23,10 +23,11 @@ _RANK, _NARROW = 8, 32
 _INPUT_DAMPING, _COSTATE_DAMPING = 5.0, 2.5
 _FORGETTING = 2.0  # The power to which the group's `momentum` is raised
 _SMALL = 2**14  # Entries up to which a layer moves on every second step, and not every third
-_ROUND = 4  # Moves between contests for room among values, and between counts of flips
+_CONTESTS, _COUNTS = 2, 4  # Moves between contests for room among values, and between counts of flips
 _PROGRESS_POWER, _LEAST_SLOWING = 0.25, 0.25
 _CODE_RATE, _VALUE_RATE, _SCALE_RATE = 0.3, 3.5, 0.6
 _CODE_PULL, _VALUE_PULL = 0.03, 0.08  # Of the slope's size, for each unit of remainder
+_KEPT_POWER = 0.25  # Of the share that is kept: fewer values must each move further.
 _LARGE_CODES = 2.0  # The size past which codes move in proportion to it
 _HOLD, _HELD_INPUTS = 0.3, 32  # Of a flip, added to the remainder lest the code flip back. Less with more inputs.
 _QUIET = 0.1  # Of its peak: a row whose gradient is smaller slows in proportion
@@ -120,10 +121,10 @@ class Confined(Rule):
         if not wait:
             if stride.control.left_to_do < _NEARLY_DONE:  # Until then every gradient falls fast, and no row is done.
                 state["peaks"].mul_(_PEAK_DECAY).clamp_(min=self._row_sizes)
-            self._move_by(state["travelled"], new_round=moves % _ROUND == 0)
+            self._move_by(state["travelled"], moves)
             state["travelled"] = 0.0
 
-    def _move_by(self, radius: float, new_round: bool) -> None:
+    def _move_by(self, radius: float, moves: int) -> None:
         layer, state = self.layer, self.state
         weights = layer.as_matrices(layer.weight.detach())
         # If the weights have been loaded or set by hand, what was carried would undo that.
@@ -135,15 +136,15 @@ class Confined(Rule):
         size = spare.sum() * self._sides.inputs.mean_diagonal[..., None].rsqrt_()
         slope = state["slope"] / size.clamp_min_(tiny(size))
         move = self._move_codes if self.weight_set.scaled else self._move_values
-        move(weights, slope, spare, radius, new_round)
+        move(weights, slope, spare, radius, moves)
         state["witness"].copy_(_witnessed(weights))
         if weights.data_ptr() != layer.weight.data_ptr():  # Filters with their channels last were copied.
             layer.weight.copy_(layer.as_weight(weights))
 
-    def _move_codes(self, weights: Tensor, slope: Tensor, spare: Tensor, radius: float, new_round: bool) -> None:
+    def _move_codes(self, weights: Tensor, slope: Tensor, spare: Tensor, radius: float, moves: int) -> None:
         weight_set, inputs, scale = self.weight_set, self.layer.inputs, scale_of(self.layer)
         # In full precision the quotient is as good as the codes, except for counting flips.
-        codes = weights / scale if weights.dtype == slope.dtype and not new_round else codes_of(self.layer, weight_set)
+        codes = weights / scale if weights.dtype == slope.dtype and moves % _COUNTS else codes_of(self.layer, weight_set)
         sizes, lengths = (vector_norm(part, dim=2, keepdim=True) for part in (slope, codes))
         cosines = torch.mul(slope, codes, out=spare).sum(2, keepdim=True).div_(sizes * lengths).nan_to_num_(0, 0, 0)
         shrinkage = cosines.mul_(inputs**0.5).clamp_(-2, 2).mul_(_SCALE_RATE).add_(self.group["weight_decay"])
@@ -155,25 +156,26 @@ class Confined(Rule):
         new = choose(weight_set, wanted, wanted.new_ones(()), weight_set.most_nonzero(wanted.numel()))
         hold = _HOLD * min(1, _HELD_INPUTS / inputs)
         wanted.sub_(torch.lerp(new, codes, hold, out=spare))
-        if new_round:
+        if moves % _COUNTS == 0:
             self._count(new, codes, spare)
         torch.mul(new.to(weights.dtype), scale, out=weights)
 
-    def _move_values(self, weights: Tensor, slope: Tensor, spare: Tensor, radius: float, new_round: bool) -> None:
+    def _move_values(self, weights: Tensor, slope: Tensor, spare: Tensor, radius: float, moves: int) -> None:
         weight_set, state, values = self.weight_set, self.state, weights.to(slope.dtype)
-        square = self._sides.inputs.mean_diagonal[..., None] * (self.layer.inputs * (1 - weight_set.sparsity) ** 0.5)
+        terms = self.layer.inputs * (1 - weight_set.sparsity) ** _KEPT_POWER
+        unit = (terms * self._sides.inputs.mean_diagonal[..., None]).rsqrt_()
         sizes = vector_norm(slope, dim=2, keepdim=True)
-        self._ask(slope, sizes, spare, square.rsqrt_(), _VALUE_PULL, radius * _VALUE_RATE)
+        self._ask(slope, sizes, spare, unit, _VALUE_PULL, radius * _VALUE_RATE)
         wanted = state["remainder"].add_(values, alpha=math.exp(-radius * self.group["weight_decay"]))
         new = weight_set.nearest(wanted)
         if (room := weight_set.most_nonzero(new.numel())) < new.numel():
             kept = torch.ne(values, 0, out=spare)
-            if new_round:  # Only then can a zero return, since ranking the entries costs more than a move.
+            if moves % _CONTESTS == 0:  # Only then can a zero return, since ranking the entries costs more than a move.
                 shift, kept, price = contest(new, kept, state["price"], room)
                 new = weight_set.nearest(wanted.add_(shift))
                 state["price"].copy_(price)
             new.mul_(kept)
-        if new_round:
+        if moves % _COUNTS == 0:
             self._count(new.sign(), values.sign(), spare)
         wanted.sub_(weights.copy_(new))
 
