@@ -144,7 +144,8 @@ class Confined(Rule):
     def _move_codes(self, weights: Tensor, slope: Tensor, spare: Tensor, radius: float, moves: int) -> None:
         weight_set, inputs, scale = self.weight_set, self.layer.inputs, scale_of(self.layer)
         # In full precision the quotient is as good as the codes, except for counting flips.
-        codes = weights / scale if weights.dtype == slope.dtype and moves % _COUNTS else codes_of(self.layer, weight_set)
+        quick = weights.dtype == slope.dtype and moves % _COUNTS
+        codes = weights / scale if quick else codes_of(self.layer, weight_set)
         sizes, lengths = (vector_norm(part, dim=2, keepdim=True) for part in (slope, codes))
         cosines = torch.mul(slope, codes, out=spare).sum(2, keepdim=True).div_(sizes * lengths).nan_to_num_(0, 0, 0)
         shrinkage = cosines.mul_(inputs**0.5).clamp_(-2, 2).mul_(_SCALE_RATE).add_(self.group["weight_decay"])
