@@ -15,7 +15,7 @@ from pontryagin.maximisers.sets import WeightSet
 from pontryagin.maximisers.within_set import choose, contest
 from pontryagin.models.constraints import codes_of, scale_of, set_of
 from pontryagin.optim.closed_form_state import factor_in, identity_factor
-from pontryagin.optim.rule import Group, Rule, State, dense_gradient
+from pontryagin.optim.rule import Gradients, Group, Rule, State
 from pontryagin.optim.step_control import Stride
 
 _RANK, _NARROW = 8, 32
@@ -93,8 +93,8 @@ class Confined(Rule):
     def sides(self) -> dict[AffineLayer, Sides]:
         return {self.layer: self._sides}
 
-    def gather(self) -> Tensor:
-        self._gradient = self.layer.as_matrices(dense_gradient(self.layer.weight).to(self.state["slope"].dtype))
+    def gather(self, gradient_of: Gradients) -> Tensor:
+        self._gradient = self.layer.as_matrices(gradient_of(self.layer.weight).to(self.state["slope"].dtype))
         self._row_sizes = self._gradient.abs().sum(2, keepdim=True)
         return self._row_sizes.flatten()
 
