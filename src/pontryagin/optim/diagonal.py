@@ -17,6 +17,7 @@ _COEFFICIENT_SHARE = 1.1  # Of `lr`
 _COEFFICIENT_SQUARE_DECAY = 0.95
 _ENOUGH_TRUST = 1 / 8  # For a coefficient's full pace
 _NOISE_FLOOR = 1e-6
+_BY_CHANCE, _STEADY_BOOST = 0.08, 5.0  # The mean squared move that noise gives, and the most that more of it earns
 
 
 class Role(Enum):
@@ -72,7 +73,10 @@ class Diagonal(Rule):
         )
         radius *= _BOOST_BESIDE_SETS if self.role is Role.BESIDE_SETS else 1
         floor = self._root.mean(1, keepdim=True).mul_(_NOISE_FLOOR).add_(tiny(self._root))
-        moves = (self._mean / (self._root + floor)).mul_(self._reach).nan_to_num_(0, 0, 0)
+        moves = (self._mean / (self._root + floor)).nan_to_num_(0, 0, 0)
+        if self.role is Role.VECTOR:  # A gain may have to grow severalfold, while a faster rate would let noise scatter it.
+            moves.mul_(moves.square().mean(1, keepdim=True).div_(_BY_CHANCE).clamp_(1, _STEADY_BOOST))
+        moves.mul_(self._reach)
         values = [as_real(weight) for weight in self.weights]
         if self.role is Role.WEIGHT and group["weight_decay"]:
             torch._foreach_mul_(values, 1 - _SHARE_OF_RADIUS * radius * group["weight_decay"])
