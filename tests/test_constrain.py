@@ -317,3 +317,35 @@ def test_layers_that_hooks_miss_or_that_run_twice():
     losses = train(model, pt.FastEMSA(model), *regression(), 80)
     assert losses[-1] < losses[0] / 3 and not torch.equal(missed.sign(), start)
     assert_in(pt.Binary(), missed)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_constrained_heads_that_take_turns_both_learn(first):
+    model = pt.constrain(nn.ModuleList(nn.Linear(16, 8) for _ in range(2)), {"*": pt.Sparse(0.5)})
+    optimizer, x, losses = pt.FastEMSA(model), torch.randn(128, 16), {}
+    y = x[:, :8] + x[:, 8:]
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    for step in range(first, 200):
+        optimizer.zero_grad(set_to_none=False)
+        losses[step % 2] = F.mse_loss(model[step % 2](x), y)
+        losses[step % 2].backward()
+        optimizer.step()
+    assert max(losses.values()) < 0.05
+
+
+def test_a_spike_does_not_freeze_a_constrained_layer():
+    model = pt.constrain(nn.Sequential(nn.Linear(16, 16, bias=False)), {"0": pt.Box(-5, 5)})
+    optimizer, x, truth = pt.FastEMSA(model), torch.randn(256, 16), 0.3 * torch.randn(16, 16)
+    train(model, optimizer, x, x @ truth, 140)
+    train(model, optimizer, x, x @ truth, 2, lambda output, target: 1e4 * F.mse_loss(output, target))
+    assert train(model, optimizer, x, x @ (truth + 0.05 * torch.randn(16, 16)), 250)[-1] < 1e-4
+
+
+def test_a_layer_constrained_in_mid_run_waits_for_the_size_of_its_inputs():
+    (x, y), model = regression(256), mlp()
+    model[0].weight.data /= 100
+    optimizer, y = pt.FastEMSA(model), y + 0.3 * torch.randn_like(y)
+    train(model, optimizer, 100 * x, y, 135)
+    pt.constrain(model, {"0": pt.Box(-10, 10)})
+    assert max(train(model, optimizer, 100 * x, y, 30)) < y.var() / 3

@@ -116,6 +116,59 @@ def test_a_short_batch_counts_by_its_rows(pooling):
     torch.testing.assert_close(flat(model) - start, flat(twin) - start, rtol=1e-3, atol=1e-6)
 
 
+def test_weights_pruned_in_mid_pool_stay_zero(pooling):
+    model, optimizer = pooling
+    train_on(model, optimizer, noisy_batches(1, seed=2))
+    kept = torch.rand_like(model[0].weight) < 0.5
+    model[0].weight.data.mul_(kept)
+    model[0].weight.register_hook(kept.mul)
+    assert any(moves(model, optimizer, noisy_batches(20, seed=3)))
+    assert torch.equal(model[0].weight != 0, kept)
+
+
+def test_gradients_whose_squares_overflow_are_pooled_all_the_same():
+    def loss(output, target):
+        return 1e21 * F.cross_entropy(output, target)
+
+    model = noisy_classifier()
+    assert sum(moves(model, pt.FastEMSA(model), noisy_batches(300), loss)) < 250
+
+
+def test_training_goes_on_after_a_pooled_move_is_skipped(pooling):
+    model, optimizer = pooling
+    moves(model, optimizer, noisy_batches(3), lambda output, target: 1e36 * F.cross_entropy(output, target))
+    assert optimizer.skipped_steps
+    assert any(moves(model, optimizer, noisy_batches(8)))
+
+
+def test_a_step_with_no_gradients_keeps_the_pool(pooling):
+    (model, optimizer), twin, batches = pooling, copy.deepcopy(pooling), noisy_batches(12, seed=2)
+    train_on(*twin, batches)
+    for batch in batches:
+        train_on(model, optimizer, [batch])
+        optimizer.zero_grad()
+        optimizer.step()
+    assert torch.equal(flat(model), flat(twin[0]))
+
+
+def test_a_pooled_state_is_not_pooled_further_where_that_is_turned_off(pooling):
+    model, optimizer = pooling
+    (plain := pt.FastEMSA(model, pooling=False)).load_state_dict(optimizer.state_dict())
+    assert all(moves(model, plain, noisy_batches(5)))
+
+
+def test_weight_decay_shrinks_as_much_in_each_batch_as_without_pooling(pooling):
+    model, optimizer = pooling
+    (twin, plain), kept = (twin := copy.deepcopy(model), pt.FastEMSA(twin, pooling=False)), []
+    plain.load_state_dict(optimizer.state_dict())
+    for net, own in ((model, optimizer), (twin, plain)):
+        own.param_groups[0]["weight_decay"], start = 0.1, net[0].weight.norm()
+        batches = noisy_batches(optimizer.diagnostics["batches"])
+        moves(net, own, batches, lambda output, _: 0 * output.sum())
+        kept.append((1 - net[0].weight.norm() / start).item())
+    assert kept[0] == pytest.approx(kept[1], rel=0.01) and kept[0] > 0
+
+
 def test_branches_that_take_turns_all_keep_moving():
     model = Wired(lambda self, x: self.nets[self.turn](x), nets=nn.ModuleList(map(noisy_classifier, range(2))))
     optimizer = pt.FastEMSA(model)

@@ -100,7 +100,6 @@ class ClosedForm(Rule):
 
     @property
     def unmeasured(self) -> bool:
-        """Whether a layer has yet to meet a sampled step."""
         return not all(state["samplings"] or state["feedings"] for state in self.states)
 
     @property
@@ -238,7 +237,7 @@ class ClosedForm(Rule):
         # An entry with no gradient rests, as a pruned one must. So does a layer that rounding has left no size.
         direction.mul_(moving.mul_(lengths.mul_(reach))).nan_to_num_(0, 0, 0)
         if group["weight_decay"]:
-            torch._foreach_mul_(self.weights, 1 - radius * group["weight_decay"])
+            torch._foreach_mul_(self.weights, 1 - radius * stride.decaying * group["weight_decay"])
         workspace.add_to_weights(-radius, -bias_radius)
 
 

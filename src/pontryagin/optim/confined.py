@@ -52,13 +52,15 @@ def new_confined_state(shape: Sequence[int], device: torch.device, pace: float =
     layout, zeros = confined_layout(shape), torch.zeros(shape, device=device)
     return {
         "steps": 0,
+        "met": False,  # Whether it has met a sampled step
         "samplings": 0,
         "travelled": 0.0,  # The sum of the radii since the last move
         "pace": pace,
         "slope": zeros,  # The running mean of the gradient
         "remainder": zeros.clone(),  # What the codes were asked to move, and have not
         "witness": _witnessed(zeros).clone(),  # Some of the weights, as the last move left them
-        "peaks": zeros[..., :1].clone(),  # Of each row's gradient, once the fit is nearly done
+        "row_sizes": zeros[..., :1].clone(),  # The largest of each row's gradient since the last move
+        "peaks": zeros[..., :1].clone(),  # Of those, once the fit is nearly done
         "price": zeros.new_zeros(()),  # Of a place within the quota
         "flips_and_zeros": zeros.new_zeros(2),
         **identity_factor("input", layout.inputs, layout.groups, zeros),
@@ -90,6 +92,10 @@ class Confined(Rule):
                 self.state[name].zero_()
         super().release()
 
+    @property
+    def unmeasured(self) -> bool:
+        return not self.state["met"]
+
     def sides(self) -> dict[AffineLayer, Sides]:
         return {self.layer: self._sides}
 
@@ -109,9 +115,15 @@ class Confined(Rule):
                     factor.invert(factor.moment.new_full((factor.slots,), damping))
 
     def move(self, stride: Stride, share: float) -> None:
-        state = self.state
-        state["slope"].lerp_(self._gradient, 1 - self.group["momentum"] ** (_FORGETTING * share))
+        state, gradient = self.state, self._gradient
         del self._gradient
+        if self.unmeasured and not stride.control.sampling:
+            return
+        if stride.clipping < 1:
+            gradient, self._row_sizes = gradient * stride.clipping, self._row_sizes * stride.clipping
+        state["slope"].lerp_(gradient, 1 - self.group["momentum"] ** (_FORGETTING * share))
+        state["row_sizes"].clamp_(min=self._row_sizes)
+        state["met"] = True
         if not (radius := float(self.group["lr"]) * stride.radius * share * self._pace):
             return
         # Weights in a set do not settle as free ones do, so their steps shrink faster with the error.
@@ -120,11 +132,12 @@ class Confined(Rule):
         state["steps"] += 1
         if not wait:
             if stride.control.left_to_do < _NEARLY_DONE:  # Until then every gradient falls fast, and no row is done.
-                state["peaks"].mul_(_PEAK_DECAY).clamp_(min=self._row_sizes)
-            self._move_by(state["travelled"], moves)
+                state["peaks"].mul_(_PEAK_DECAY).clamp_(min=state["row_sizes"])
+            self._move_by(state["travelled"], self.group["weight_decay"] * stride.decaying, moves)
+            state["row_sizes"].zero_()
             state["travelled"] = 0.0
 
-    def _move_by(self, radius: float, moves: int) -> None:
+    def _move_by(self, radius: float, decay: float, moves: int) -> None:
         layer, state = self.layer, self.state
         weights = layer.as_matrices(layer.weight.detach())
         # If the weights have been loaded or set by hand, what was carried would undo that.
@@ -136,19 +149,21 @@ class Confined(Rule):
         size = spare.sum() * self._sides.inputs.mean_diagonal[..., None].rsqrt_()
         slope = state["slope"] / size.clamp_min_(tiny(size))
         move = self._move_codes if self.weight_set.scaled else self._move_values
-        move(weights, slope, spare, radius, moves)
+        move(weights, slope, spare, radius, decay, moves)
         state["witness"].copy_(_witnessed(weights))
         if weights.data_ptr() != layer.weight.data_ptr():  # Filters with their channels last were copied.
             layer.weight.copy_(layer.as_weight(weights))
 
-    def _move_codes(self, weights: Tensor, slope: Tensor, spare: Tensor, radius: float, moves: int) -> None:
+    def _move_codes(
+        self, weights: Tensor, slope: Tensor, spare: Tensor, radius: float, decay: float, moves: int
+    ) -> None:
         weight_set, inputs, scale = self.weight_set, self.layer.inputs, scale_of(self.layer)
         # In full precision the quotient is as good as the codes, except for counting flips.
         quick = weights.dtype == slope.dtype and moves % _COUNTS
         codes = weights / scale if quick else codes_of(self.layer, weight_set)
         sizes, lengths = (vector_norm(part, dim=2, keepdim=True) for part in (slope, codes))
         cosines = torch.mul(slope, codes, out=spare).sum(2, keepdim=True).div_(sizes * lengths).nan_to_num_(0, 0, 0)
-        shrinkage = cosines.mul_(inputs**0.5).clamp_(-2, 2).mul_(_SCALE_RATE).add_(self.group["weight_decay"])
+        shrinkage = cosines.mul_(inputs**0.5).clamp_(-2, 2).mul_(_SCALE_RATE).add_(decay)
         scale.mul_(shrinkage.mul_(-radius).exp_()).clamp_min_(max(_LEAST_SCALE, tiny(scale)))
         unit = vector_norm(lengths).div_(_LARGE_CODES * codes.numel() ** 0.5).clamp_min_(1)
         # One flip changes a narrow layer's output by much.
@@ -161,13 +176,15 @@ class Confined(Rule):
             self._count(new, codes, spare)
         torch.mul(new.to(weights.dtype), scale, out=weights)
 
-    def _move_values(self, weights: Tensor, slope: Tensor, spare: Tensor, radius: float, moves: int) -> None:
+    def _move_values(
+        self, weights: Tensor, slope: Tensor, spare: Tensor, radius: float, decay: float, moves: int
+    ) -> None:
         weight_set, state, values = self.weight_set, self.state, weights.to(slope.dtype)
         terms = self.layer.inputs * (1 - weight_set.sparsity) ** _KEPT_POWER
         unit = (terms * self._sides.inputs.mean_diagonal[..., None]).rsqrt_()
         sizes = vector_norm(slope, dim=2, keepdim=True)
         self._ask(slope, sizes, spare, unit, _VALUE_PULL, radius * _VALUE_RATE)
-        wanted = state["remainder"].add_(values, alpha=math.exp(-radius * self.group["weight_decay"]))
+        wanted = state["remainder"].add_(values, alpha=math.exp(-radius * decay))
         new = weight_set.nearest(wanted)
         if (room := weight_set.most_nonzero(new.numel())) < new.numel():
             kept = torch.ne(values, 0, out=spare)
@@ -190,7 +207,7 @@ class Confined(Rule):
         slope.addcmul_(remainder, sizes.div_(unit), value=pull / root)
         direction = self._sides.inputs.right(self._sides.costates.left(slope, spare), slope)
         # A row rests if it has no gradient, or has found its codes while others have not.
-        awake = (self._row_sizes / self.state["peaks"]).div_(_QUIET).clamp_max_(1)
+        awake = (self.state["row_sizes"] / self.state["peaks"]).div_(_QUIET).clamp_max_(1)
         factors = awake.mul_(unit).div_(vector_norm(direction, dim=2, keepdim=True))
         remainder.addcmul_(direction, factors.nan_to_num_(0, 0, 0), value=-step * root)
 

@@ -74,10 +74,12 @@ class Diagonal(Rule):
         radius *= _BOOST_BESIDE_SETS if self.role is Role.BESIDE_SETS else 1
         floor = self._root.mean(1, keepdim=True).mul_(_NOISE_FLOOR).add_(tiny(self._root))
         moves = (self._mean / (self._root + floor)).nan_to_num_(0, 0, 0)
-        if self.role is Role.VECTOR:  # A gain may have to grow severalfold, while a faster rate would let noise scatter it.
+        if (
+            self.role is Role.VECTOR
+        ):  # A gain may have to grow severalfold, while a faster rate would let noise scatter it.
             moves.mul_(moves.square().mean(1, keepdim=True).div_(_BY_CHANCE).clamp_(1, _STEADY_BOOST))
         moves.mul_(self._reach)
         values = [as_real(weight) for weight in self.weights]
         if self.role is Role.WEIGHT and group["weight_decay"]:
-            torch._foreach_mul_(values, 1 - _SHARE_OF_RADIUS * radius * group["weight_decay"])
+            torch._foreach_mul_(values, 1 - _SHARE_OF_RADIUS * radius * stride.decaying * group["weight_decay"])
         torch._foreach_add_(values, moves.view(-1, *values[0].shape).unbind(), alpha=-radius / counts["weight"])

@@ -22,7 +22,7 @@ from pontryagin.optim.ranks import Ranks, Sampling, process_group
 from pontryagin.optim.reach import set_reaches
 from pontryagin.optim.readings import agreement_of, dearness_of, take_readings
 from pontryagin.optim.replicas import Replicas
-from pontryagin.optim.rule import Gradients, dense_gradient
+from pontryagin.optim.rule import Gradients, dense_gradient, together
 from pontryagin.optim.step_control import Control, Stride, steer
 
 DEFAULT_LR = 0.04
@@ -56,6 +56,7 @@ class FastEMSA(AttachedOptimizer):
     """
 
     _CARRIED = ("_model", "distributed", "pooling")
+    pooling = True  # For an optimizer that was stored whole, before it had the setting
 
     def __init__(
         self,
@@ -160,9 +161,11 @@ class FastEMSA(AttachedOptimizer):
         if sampling and share == 1:
             pool.compare(self._arrangement.closed_forms)
         if pool.batches == 1 or rows == 0 or not pool.add(share):
-            self._move(ranks, dense_gradient, 1)
+            self._move(ranks, dense_gradient, 1, share)
         elif pool.count == pool.batches:
-            self._move(ranks, pool.gradient_of, pool.batches)
+            pool.spare_pruned()
+            pool.empty()
+            self._move(ranks, pool.gradient_of, pool.batches, 1)
         else:
             self._skips_in_a_row = 0
         if self._control.steps > steps:
@@ -171,10 +174,10 @@ class FastEMSA(AttachedOptimizer):
                 pool.dearness = dearness_of(self._arrangement, self._recorder, ranks) if wanted else 0.0
             pool.restart(steps, sampling, self._control.sampling)
 
-    def _move(self, ranks: Ranks, gradient_of: Gradients, batches: int) -> None:
+    def _move(self, ranks: Ranks, gradient_of: Gradients, batches: int, share: float) -> None:
         rules = self._arrangement.rules
         sizes = ranks.terms_of_sum([rule.gather(gradient_of) for rule in rules])
-        total = float(torch.cat([size.to(sizes[0].device) for size in sizes]).sum())
+        total = float(together(sizes).sum())
         empty = not total and ranks.sum_each([self._recorder.saw_empty_batch])[0]
         if not total < torch.finfo(sizes[0].dtype).max / _HEADROOM or empty:
             self.skipped_steps += 1
@@ -185,9 +188,8 @@ class FastEMSA(AttachedOptimizer):
         if self._recorder.sampling:
             stride = self._refresh(total, batches, ranks)
         else:
-            joined = bool(ranks.sum_each([any(stack.unmeasured for stack in self._arrangement.closed_forms)])[0])
-            self._control, stride = steer(self._control, None, total, batches, sample_next=joined)
-        share = self._control.share_of_batch(self._recorder.most_rows) if ranks.alone and batches == 1 else 1
+            unmeasured = bool(ranks.sum_each([any(rule.unmeasured for rule in rules)])[0])
+            self._control, stride = steer(self._control, None, total, batches, sample_next=unmeasured)
         for rule in rules:
             rule.move(stride, share)
 
@@ -256,7 +258,7 @@ class FastEMSA(AttachedOptimizer):
             self.state.update(states)
             self._ranks.restore(progress, self._parameters)
             self._control = progress["control"]
-            self._pool.restore(progress["pool"], self._parameters)
+            self._pool.restore(progress["pool"] if self.pooling else Pool().saved([]), self._parameters)
             self.skipped_steps, self.failed_factorisations, self._skips_in_a_row = progress["counters"]
             self._recorder.head = dict(enumerate(self._arrangement.watched)).get(progress["last_layer"])
             self._recorder.follows_derivatives = progress["follows_derivatives"]

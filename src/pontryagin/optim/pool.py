@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pontryagin.optim.closed_form import ClosedForm
-from pontryagin.optim.rule import dense_gradient
+from pontryagin.optim.rule import dense_gradient, together
 
 _MOST_BATCHES = 8
 _STEPS_TO_A_BATCH = 60  # Moves that earn one more: a young run is held back by curvature, not by noise.
@@ -46,7 +46,7 @@ class Pool:
     def follow(self, parameters: list[Tensor]) -> None:
         """Those that have a gradient. While they keep changing nothing is pooled, or some might never move."""
         self._parameters = parameters
-        if self._means and self._means.keys() != set(parameters):
+        if parameters and self._means and self._means.keys() != set(parameters):
             self._forget()
         self._means = {parameter: mean.to(parameter) for parameter, mean in self._means.items()}
 
@@ -56,25 +56,37 @@ class Pool:
     def add(self, share: float) -> bool:
         """Average in `.grad` if it is finite, and say whether it was."""
         gradients = [*map(dense_gradient, self._parameters)]
-        sizes = torch._foreach_norm(gradients)
-        if not math.isfinite(torch.stack([size.to(sizes[0].device) for size in sizes]).sum()):
+        # Norms are quick, but can overflow.
+        if not (
+            math.isfinite(together(torch._foreach_norm(gradients)).sum()) or all(g.isfinite().all() for g in gradients)
+        ):
             return False
         self.count, self.shares = self.count + 1, self.shares + share
         torch._foreach_lerp_([*map(self._means.__getitem__, self._parameters)], gradients, share / self.shares)
         return True
+
+    def spare_pruned(self) -> None:
+        """An entry that is now 0 and has no gradient must rest, whatever it had in the earlier batches."""
+        matrices = [parameter for parameter in self._parameters if parameter.ndim > 1 and parameter.numel()]
+        if matrices and not together([matrix.abs().amin() for matrix in matrices]).all():
+            for matrix in matrices:
+                self._means[matrix].mul_(matrix.abs().add_(dense_gradient(matrix).abs()).sign_())
 
     def compare(self, stacks: list[ClosedForm]) -> None:
         """Measure how like `.grad` is to what is held."""
         if not (self._means and stacks):
             return
         cosines = [stack.cosines(self.gradient_of, dense_gradient) for stack in stacks]
-        if math.isfinite(square := float(torch.cat([own.to(cosines[0].device) for own in cosines]).square().nanmean())):
+        if math.isfinite(square := float(together(cosines).square().nanmean())):
             earlier = self.likeness**2 if math.isfinite(self.likeness) else square
             self.likeness = math.sqrt(earlier + _AVERAGING * (square - earlier))
 
+    def empty(self) -> None:
+        self.count, self.shares = 0, 0.0
+
     def restart(self, steps: int, sampled: bool, sampling_next: bool) -> None:
         """After a move."""
-        self.count, self.shares = 0, 0.0
+        self.empty()
         if sampled:
             self.batches = batches_for(self.likeness, self.dearness, steps)
         if self.batches == 1:

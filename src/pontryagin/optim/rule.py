@@ -31,6 +31,11 @@ def padded_to(shape: Sequence[int], x: Tensor) -> Tensor:
     return F.pad(x, [amount for own in reversed(missing) for amount in (0, own)]) if any(missing) else x
 
 
+def together(parts: Sequence[Tensor]) -> Tensor:
+    """As one vector on the first one's device, so that the host waits once for all of them."""
+    return torch.cat([part.reshape(-1).to(parts[0].device) for part in parts])
+
+
 class Rule(ABC):
     """Owns some weights of one group, and their states."""
 
@@ -58,6 +63,11 @@ class Rule(ABC):
         """Give each state its own tensors, so that a weight that rests does not hold the whole stack in memory."""
         for state in self.states:
             state.update({name: state[name].clone() for name, _ in self._shared if name in state})
+
+    @property
+    def unmeasured(self) -> bool:
+        """Whether it needs moments, and has yet to meet a sampled step."""
+        return False
 
     def sides(self) -> dict[AffineLayer, Sides]:
         """The factors that rows are to be measured for."""

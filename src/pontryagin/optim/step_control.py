@@ -125,6 +125,7 @@ class Stride(NamedTuple):
     damping: float
     forgetting: float  # The power to which a group's `momentum` is raised
     clipping: float
+    decaying: float  # What `weight_decay` is multiplied by, so that each batch of a pool has its full effect
     averaging: float  # The rate for this step's rows
     feeding: bool  # Whether gradients feed the moments, though the step is not sampled
     pushing: bool  # Whether the gradient has kept its direction for long
@@ -224,6 +225,7 @@ def steer(
         damping=state.damping,
         forgetting=state.forgetting,
         clipping=state.clipping(size),
+        decaying=batches**0.5,
         averaging=_AVERAGING * batch,
         feeding=not state.sampling and state.steps % _FEEDING_INTERVAL == 0,
         pushing=readings is not None and readings.agreement > _PUSHING,
