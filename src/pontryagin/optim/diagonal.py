@@ -77,7 +77,8 @@ class Diagonal(Rule):
         if (
             self.role is Role.VECTOR
         ):  # A gain may have to grow severalfold, while a faster rate would let noise scatter it.
-            moves.mul_(moves.square().mean(1, keepdim=True).div_(_BY_CHANCE).clamp_(1, _STEADY_BOOST))
+            most = self._reach * (_STEADY_BOOST / _SHARE_OF_RADIUS)  # Less for a trained one, whose reach is shorter
+            moves.mul_(moves.square().mean(1, keepdim=True).div_(_BY_CHANCE).clamp_(max=most).clamp_min_(1))
         moves.mul_(self._reach)
         values = [as_real(weight) for weight in self.weights]
         if self.role is Role.WEIGHT and group["weight_decay"]:
