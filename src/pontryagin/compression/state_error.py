@@ -17,9 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from pontryagin.control.layers import AffineLayer, working_dtype
-from pontryagin.maximisers.into_set import enter_set
+from pontryagin.maximisers.into_set import enter_set, in_blocks, joined
 from pontryagin.maximisers.sets import WeightSet
-from pontryagin.maximisers.within_set import in_blocks, joined
 from pontryagin.models.attention import PROJECTED
 from pontryagin.models.constraints import attach, holder_of
 

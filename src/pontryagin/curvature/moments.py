@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pontryagin.control.rows import Sample
+from pontryagin.control.tensors import padded_to
 from pontryagin.curvature.factor import Factor, tiny
 
 
@@ -25,8 +26,7 @@ class Moments(NamedTuple):
 
 
 def _gram(rows: Tensor, factor: Factor) -> Tensor:
-    missing = factor.diagonal(factor.moment).shape[1] - rows.shape[-1]
-    columns = (F.pad(rows, (0, missing)) if missing else rows).permute(1, 2, 0)
+    columns = padded_to((*rows.shape[:2], factor.diagonal(factor.moment).shape[1]), rows).permute(1, 2, 0)
     return factor.outer(columns, columns)
 
 

@@ -7,12 +7,23 @@ multipliers, as ALPS (Meng and others 2024) uses it for pruning. Each of its two
 import torch
 from torch import Tensor
 
+from pontryagin.control.tensors import padded_to
 from pontryagin.maximisers.sets import WeightSet
-from pontryagin.maximisers.within_set import choose, in_blocks, joined, project
+from pontryagin.maximisers.within_set import choose, project
 
 _PENALTIES = (0.05, 0.15, 0.45, 1.35)  # Times A's diagonal
 _ROUNDS, _CHEAP_ROUNDS = 5, 15  # At each penalty
 _CHEAP = 2**28  # Multiplications in a round
+
+
+def in_blocks(x: Tensor, blocks: int, size: int) -> Tensor:
+    """(groups, rows, inputs) as (groups · blocks, rows, size), padded with zeros."""
+    return padded_to((*x.shape[:2], blocks * size), x).unflatten(2, (blocks, size)).transpose(1, 2).flatten(0, 1)
+
+
+def joined(x: Tensor, groups: int, inputs: int) -> Tensor:
+    """Undoes `in_blocks`."""
+    return x.unflatten(0, (groups, -1)).transpose(1, 2).flatten(2)[..., :inputs]
 
 
 def _refitted(scale: Tensor, along: Tensor, lengths: Tensor) -> Tensor:

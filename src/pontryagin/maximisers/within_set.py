@@ -4,24 +4,11 @@ Codes are (groups, outputs, inputs). A is block diagonal, stored as (groups · b
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pontryagin.maximisers.sets import WeightSet
 
 _LARGEST_CODES = (1, 2, 3, 4, 5.5, 7, 8, 10, 12, 15, 21, 31, 63, 127)  # What a row's largest entry is tried as
-
-
-def in_blocks(x: Tensor, blocks: int, size: int) -> Tensor:
-    """(groups, rows, inputs) as (groups · blocks, rows, size), padded with zeros."""
-    if missing := blocks * size - x.shape[2]:
-        x = F.pad(x, (0, missing))
-    return x.unflatten(2, (blocks, size)).transpose(1, 2).flatten(0, 1)
-
-
-def joined(x: Tensor, groups: int, inputs: int) -> Tensor:
-    """Undoes `in_blocks`."""
-    return x.unflatten(0, (groups, -1)).transpose(1, 2).flatten(2)[..., :inputs]
 
 
 def _gains(wanted: Tensor, codes: Tensor, stiffness: Tensor) -> Tensor:

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from pontryagin.control.layers import AffineLayer, working_dtype
+from pontryagin.control.tensors import padded_to
 from pontryagin.curvature.factor import tiny
 from pontryagin.curvature.layout import Layout
 from pontryagin.curvature.moments import Moments, Sides
 from pontryagin.curvature.tokens import Tokens
 from pontryagin.maximisers.closed_form import maximise
 from pontryagin.optim.closed_form_state import factors_in
-from pontryagin.optim.rule import Gradients, Group, Rule, State, padded_to
+from pontryagin.optim.rule import Gradients, Group, Rule, State
 from pontryagin.optim.step_control import MIN_DAMPING, Stride
 from pontryagin.optim.workspace import Scratches, Workspace
 

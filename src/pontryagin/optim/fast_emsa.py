@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pontryagin.control.tensors import together
 from pontryagin.optim.arrangement import Arrangement
 from pontryagin.optim.attached import AttachedOptimizer
 from pontryagin.optim.checks import any_sharded, check_not_negative, check_skips, left_out_by_deepxde
@@ -22,7 +23,7 @@ from pontryagin.optim.ranks import Ranks, Sampling, process_group
 from pontryagin.optim.reach import set_reaches
 from pontryagin.optim.readings import agreement_of, dearness_of, take_readings
 from pontryagin.optim.replicas import Replicas
-from pontryagin.optim.rule import Gradients, dense_gradient, together
+from pontryagin.optim.rule import Gradients, dense_gradient
 from pontryagin.optim.step_control import Control, Stride, steer
 
 DEFAULT_LR = 0.04

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pontryagin.control.tensors import together
 from pontryagin.optim.closed_form import ClosedForm
-from pontryagin.optim.rule import dense_gradient, together
+from pontryagin.optim.rule import dense_gradient
 
 _MOST_BATCHES = 8
 _STEPS_TO_A_BATCH = 60  # Moves that earn one more: a young run is held back by curvature, not by noise.

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from pontryagin.control.recorder import Recorder
+from pontryagin.control.tensors import together
 from pontryagin.curvature.layout import USUAL_ROWS, dearness
 from pontryagin.optim.arrangement import Arrangement
 from pontryagin.optim.closed_form import ClosedForm
@@ -20,8 +21,7 @@ def agreement_of(
     norms: dict[ClosedForm, Tensor], momentum: float, control: Control, gradient_size: float, ranks: Ranks
 ) -> float:
     """`norms` are those of each stack's momentum and gradient."""
-    parts = list(norms.values())
-    sizes = torch.cat([own.to(parts[0].device) for own in parts], 1).tolist() if parts else [[], []]
+    sizes = together([own.T for own in norms.values()]).view(-1, 2).T.tolist() if norms else [[], []]
     summed, latest = ranks.lengths(sizes)
     ratio = summed / (latest * control.clipping(gradient_size)) if latest else 1.0
     return ratio * ratio * (1 - momentum ** (2 * control.forgetting))

@@ -1,15 +1,15 @@
 """What FastEMSA asks of each update rule, and the storage that lets one rule step many weights at once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from operator import is_
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pontryagin.control.layers import AffineLayer
+from pontryagin.control.tensors import padded_to
 from pontryagin.curvature.moments import Moments, Sides
 from pontryagin.optim.step_control import Stride
 
@@ -23,17 +23,6 @@ FOLDED_BIAS = {"carried": 1}
 def dense_gradient(parameter: Tensor) -> Tensor:
     """It may be `.grad` itself."""
     return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense().resolve_conj()
-
-
-def padded_to(shape: Sequence[int], x: Tensor) -> Tensor:
-    """With zeros after the entries of each axis."""
-    missing = [wanted - size for wanted, size in zip(shape, x.shape, strict=True)]
-    return F.pad(x, [amount for own in reversed(missing) for amount in (0, own)]) if any(missing) else x
-
-
-def together(parts: Sequence[Tensor]) -> Tensor:
-    """As one vector on the first one's device, so that the host waits once for all of them."""
-    return torch.cat([part.reshape(-1).to(parts[0].device) for part in parts])
 
 
 class Rule(ABC):
