@@ -87,27 +87,33 @@ def contest_for(name, device):
     return contest
 
 
-def tuned_peers(contest, task, length):
-    """AdamW and the best of the others, by validation error in equal time, each with its test errors."""
+def screened_peers(contest, task):
+    """AdamW and the best of the others, by validation error in equal time, each with its best settings."""
     found = {}
     for peer in PEERS[: 1 if task.pretrained else None]:
         cost = 1 if peer == "adamw" else contest.cost(peer) / contest.cost("adamw")
         if cost <= DEAREST:
-            steps, start = round(length * task.steps / cost), found["adamw"]["lr"] if found else task.first_rate
+            steps, start = round(task.screening_steps / cost), found["adamw"]["lr"] if found else task.first_rate
             tuning = contest.tune(peer, steps, trials=3, most=6, start=start)
-            found[peer] = {"steps": steps, "lr": tuning.best, "decay": 0.0, "val": tuning.scores[tuning.best]}
+            found[peer] = {"cost": cost, "lr": tuning.best, "decay": 0.0, "val": tuning.scores[tuning.best]}
     adamw = found["adamw"]
     for contest.weight_decay in () if task.pretrained else (0.1, 0.3, 1.0, 3.0):
-        if (val := contest.result("adamw", adamw["lr"], adamw["steps"], 0).val) >= adamw["val"]:
+        if (val := contest.result("adamw", adamw["lr"], task.screening_steps, 0).val) >= adamw["val"]:
             break
         adamw |= {"decay": contest.weight_decay, "val": val}
     rival = min(found.keys() - {"adamw"} or found, key=lambda peer: found[peer]["val"])
-    chosen = {peer: found[peer] for peer in ("adamw", rival)}
-    for peer, own in chosen.items():
-        contest.weight_decay = own["decay"]
-        own["errors"] = [contest.result(peer, own["lr"], own["steps"], seed).test for seed in SEEDS]
+    return {peer: found[peer] for peer in ("adamw", rival)}
+
+
+def tuned_peers(contest, task, length):
+    """The screened peers with their rates tuned again at full length, and their test errors."""
+    peers = screened_peers(contest, task)
+    for peer, own in peers.items():
+        contest.weight_decay, steps = own["decay"], round(length * task.steps / own["cost"])
+        lr = contest.tune(peer, steps, trials=3, most=6, start=own["lr"]).best
+        own |= {"steps": steps, "lr": lr, "errors": [contest.result(peer, lr, steps, seed).test for seed in SEEDS]}
     contest.weight_decay = 0.0
-    return chosen
+    return peers
 
 
 def measure(name, options, last):
@@ -121,7 +127,8 @@ def measure(name, options, last):
             contest.run(method, 1e-4, 2, 0)
     ours = [contest.result(OURS, DEFAULT_LR, steps, seed).test for seed in SEEDS]
     for peer, own in peers.items():
-        own["needed"] = [contest.steps_to(median(own["errors"]), OURS, DEFAULT_LR, s, steps, steps) for s in SEEDS]
+        target = median(own["errors"])  # The search starts at half the steps, since all of them can overfit.
+        own["needed"] = [contest.steps_to(target, OURS, DEFAULT_LR, seed, steps // 2, steps) for seed in SEEDS]
         if last == "clock":
             contest.weight_decay = own["decay"]
             own["seconds"] = contest.seconds(peer, own["lr"], own["steps"])

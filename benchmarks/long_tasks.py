@@ -21,6 +21,7 @@ SHAKESPEARE = DATA / "text" / "tinyshakespeare.txt"
 class LongTask(NamedTuple):
     contest: Callable[[], Contest]
     steps: int  # AdamW's. Every other method gets the steps that take as long.
+    screening_steps: int  # Of the shorter runs that choose AdamW's weight decay and the best of the other peers
     first_rate: float  # Where the search for AdamW's rate starts
     pretrained: bool = False
 
@@ -191,12 +192,12 @@ def resnet_50():
 
 
 LONG_TASKS = {
-    "transformer": LongTask(transformer, 480, 0.003),
-    "convolutional": LongTask(partial(fashion, convolutional, 128), 900, 0.01),
-    "dense": LongTask(partial(fashion, dense, 64), 1500, 0.001),
-    "forecaster": LongTask(forecaster, 800, 0.01),
-    "Fourier operator": LongTask(fourier_operator, 1000, 0.01),
-    "distilgpt2": LongTask(partial(distilgpt2, False), 16, 0.0003, pretrained=True),
-    "distilgpt2 LoRA": LongTask(partial(distilgpt2, True), 24, 0.003, pretrained=True),
-    "ResNet-50": LongTask(partial(fashion, resnet_50, 64, 10_000, 1000), 48, 0.003, pretrained=True),
+    "transformer": LongTask(transformer, 960, 480, 0.003),
+    "convolutional": LongTask(partial(fashion, convolutional, 128), 900, 900, 0.01),
+    "dense": LongTask(partial(fashion, dense, 64), 3000, 1500, 0.001),
+    "forecaster": LongTask(forecaster, 1600, 800, 0.01),
+    "Fourier operator": LongTask(fourier_operator, 3000, 1000, 0.01),
+    "distilgpt2": LongTask(partial(distilgpt2, False), 40, 16, 0.0003, pretrained=True),
+    "distilgpt2 LoRA": LongTask(partial(distilgpt2, True), 60, 24, 0.003, pretrained=True),
+    "ResNet-50": LongTask(partial(fashion, resnet_50, 64, 10_000, 1000), 48, 48, 0.003, pretrained=True),
 }

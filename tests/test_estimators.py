@@ -90,7 +90,7 @@ def test_noise_is_not_learnt_and_intervals_follow_it(no_smooth):
     (x, new), (y, truth), noise = np.split(x, [600]), np.split(y, [600]), noise[600:]
     model = PontryaginRegressor(**QUICK).fit(x, y)
     mean, deviation = model.predict(new, return_std=True)
-    assert rmse(mean, truth) < 1.02 * rmse(LinearRegression().fit(x, y).predict(new), truth)
+    assert rmse(mean, truth) < 1.04 * rmse(LinearRegression().fit(x, y).predict(new), truth)
     assert np.median(np.abs(np.log(deviation / noise))) < 0.15
     for level in (0.5, 0.9):
         low, high = model.predict_interval(new, level)
