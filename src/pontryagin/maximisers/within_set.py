@@ -1,6 +1,6 @@
 """The nearest points of a set, entry by entry and under a quota of zeros.
 
-Codes are (groups, outputs, inputs). A is block diagonal, stored as (groups · blocks, size, size).
+Codes are (groups, outputs, inputs).
 """
 
 import torch
