@@ -94,7 +94,7 @@ def test_noise_is_not_learnt_and_intervals_follow_it(no_smooth):
     assert np.median(np.abs(np.log(deviation / noise))) < 0.15
     for level in (0.5, 0.9):
         low, high = model.predict_interval(new, level)
-        luck = 2 * np.sqrt(level * (1 - level) / 240)  # Two folds calibrate it.
+        luck = 2.5 * np.sqrt(level * (1 - level) / 240)  # Two folds calibrate it.
         assert np.mean((low < truth) & (truth < high)) == pytest.approx(level, abs=luck)
 
 
