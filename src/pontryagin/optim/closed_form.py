@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pontryagin.control.layers import AffineLayer, working_dtype
-from pontryagin.control.tensors import padded_to
+from pontryagin.control.tensors import padded_to, together
 from pontryagin.curvature.factor import tiny
 from pontryagin.curvature.layout import Layout
 from pontryagin.curvature.moments import Moments, Sides
@@ -15,7 +15,7 @@ from pontryagin.curvature.tokens import Tokens
 from pontryagin.maximisers.closed_form import maximise
 from pontryagin.optim.closed_form_state import factors_in
 from pontryagin.optim.rule import Gradients, Group, Rule, State
-from pontryagin.optim.step_control import MIN_DAMPING, Stride
+from pontryagin.optim.step_control import Stride
 from pontryagin.optim.workspace import Scratches, Workspace
 
 _INPUT_SHARE_OF_DAMPING = 0.3
@@ -188,10 +188,7 @@ class ClosedForm(Rule):
         on_inputs = _INPUT_SHARE_OF_DAMPING * stride.damping + _MEMORISING_ON_INPUTS * memorising
         on_costates = stride.damping + _MEMORISING_ON_COSTATES * memorising
         return [
-            factor.moment.new_ones(self.slots, len(factor.moment) // self.slots)
-            .mul_(amount)
-            .clamp_min_(MIN_DAMPING)
-            .flatten()
+            factor.moment.new_ones(self.slots, len(factor.moment) // self.slots).mul_(amount).flatten()
             for factor, amount in ((self.inputs, on_inputs), (self.costates, on_costates))
         ]
 
@@ -255,6 +252,6 @@ def factorise_all(stacks: list[ClosedForm], stride: Stride) -> int:
             ]
             for damping, failed in zip(dampings, failures, strict=True):
                 damping.mul_(1 + 9 * failed)
-            flags.append(torch.cat(failures).any().to(stacks[0].reach.device))
-        waiting = dict(compress(waiting.items(), torch.stack(flags).tolist()))
+            flags.append(torch.cat(failures).any())
+        waiting = dict(compress(waiting.items(), together(flags).tolist()))
     return len(waiting)

@@ -74,9 +74,8 @@ class Diagonal(Rule):
         radius *= _BOOST_BESIDE_SETS if self.role is Role.BESIDE_SETS else 1
         floor = self._root.mean(1, keepdim=True).mul_(_NOISE_FLOOR).add_(tiny(self._root))
         moves = (self._mean / (self._root + floor)).nan_to_num_(0, 0, 0)
-        if (
-            self.role is Role.VECTOR
-        ):  # A gain may have to grow severalfold, while a faster rate would let noise scatter it.
+        if self.role is Role.VECTOR:
+            # A gain may have to grow severalfold, while a faster rate would let noise scatter it.
             most = self._reach * (_STEADY_BOOST / _SHARE_OF_RADIUS)  # Less for a trained one, whose reach is shorter
             moves.mul_(moves.square().mean(1, keepdim=True).div_(_BY_CHANCE).clamp_(max=most).clamp_min_(1))
         moves.mul_(self._reach)

@@ -4,7 +4,6 @@ import math
 from statistics import median_low
 from typing import NamedTuple
 
-MIN_DAMPING = 1e-6
 _DAMPING = 0.75
 _DAMPING_POWER = 0.6
 _LATE_DAMPING, _LATE_DAMPING_POWER = 0.18, 0.35  # Larger in a precise fit, which light damping leaves rough
