@@ -193,11 +193,11 @@ def resnet_50():
 
 LONG_TASKS = {
     "transformer": LongTask(transformer, 960, 480, 0.003),
-    "convolutional": LongTask(partial(fashion, convolutional, 128), 900, 900, 0.01),
+    "convolutional": LongTask(partial(fashion, convolutional, 128), 1600, 900, 0.01),
     "dense": LongTask(partial(fashion, dense, 64), 3000, 1500, 0.001),
     "forecaster": LongTask(forecaster, 1600, 800, 0.01),
     "Fourier operator": LongTask(fourier_operator, 3000, 1000, 0.01),
     "distilgpt2": LongTask(partial(distilgpt2, False), 40, 16, 0.0003, pretrained=True),
     "distilgpt2 LoRA": LongTask(partial(distilgpt2, True), 60, 24, 0.003, pretrained=True),
-    "ResNet-50": LongTask(partial(fashion, resnet_50, 64, 10_000, 1000), 48, 48, 0.003, pretrained=True),
+    "ResNet-50": LongTask(partial(fashion, resnet_50, 64, 10_000, 1000), 72, 48, 0.003, pretrained=True),
 }

@@ -127,7 +127,7 @@ class Arrangement:
         self.moving = self.assign([p for p in self.survey(groups, states) if p.grad is not None], states)
         calibrated = any(was_calibrated(layer) for layer in self.watched if layer.weight in self.moving)
         new = [weight for weight in self.moving if not states.get(weight)]
-        joining = paces(new, list(self._groups), judge, calibrated)
+        joining = paces(new, list(self._groups), self.model, judge, calibrated)
         layers = [layer for layer in self.watched if layer.weight in joining]
         self._rows |= zip(layers, rows_seen(layers), strict=True)
         alike: dict[tuple[Any, ...], list[Tensor]] = {}

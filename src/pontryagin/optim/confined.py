@@ -32,7 +32,7 @@ _LARGE_CODES = 2.0  # The size past which codes move in proportion to it
 _HOLD, _HELD_INPUTS = 0.3, 32  # Of a flip, added to the remainder lest the code flip back. Less with more inputs.
 _QUIET = 0.1  # Of its peak: a row whose gradient is smaller slows in proportion
 _PEAK_DECAY, _NEARLY_DONE = 0.99, 0.05
-_FINE_TUNING = 0.08  # The share of a free weight's pace, in a trained model
+_FINE_TUNING = 0.02  # The share of the usual radius, in a trained model
 _WITNESSED_ROWS = 4
 _LEAST_SCALE = 1e-12
 
@@ -80,7 +80,7 @@ class Confined(Rule):
         for name in [name for name, value in state.items() if torch.is_tensor(value)]:
             self._stack(name, working_dtype(layer.weight), layer.transposed and name in ("slope", "remainder"))
         self._sides = Sides(factor_in(state, "input", layer.groups), factor_in(state, "costate", layer.groups), False)
-        self._pace = 1 if state["pace"] == 1 else _FINE_TUNING * min(1, state["pace"])
+        self._pace = 1 if state["pace"] == 1 else _FINE_TUNING
         self._interval, self._turn = 2 if layer.weight.numel() <= _SMALL else 3, turn
         if not state["steps"]:
             state["flips_and_zeros"][1] = (layer.weight == 0).sum()

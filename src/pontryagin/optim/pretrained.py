@@ -7,9 +7,11 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-_TRAINED_PACE = 0.25
+_TRAINED_PACE = 0.1
+_BATCH_NORMED_PACE = 0.25  # BatchNorm undoes the drift of its inputs, so such a model bears longer steps.
+_ADAPTER_PACE = 0.5
 _NEW_PACE = 10.0  # Counts for a head only: the prediction is then all to learn, and trained layers may move it far.
 _LEAST_ENTRIES = 2**14  # Smaller matrices have no say in whether the model is trained.
 _ROWS = 128
@@ -32,13 +34,22 @@ def trained_among(weights: list[Tensor]) -> dict[Tensor, bool]:
     return dict(zip(judged, torch.stack(verdicts).tolist() if judged else [], strict=True))
 
 
-def paces(joining: list[Tensor], model: list[Tensor], judge: Judge, calibrated: bool) -> dict[Tensor, float]:
-    """What multiplies each joining weight's reach: 1, unless the bulk of the `model`'s weights look trained."""
+def _mostly_trained(weights: list[Tensor], trained: dict[Tensor, bool]) -> bool:
+    return sum(weight.numel() * (1 if trained[weight] else -1) for weight in weights if weight in trained) > 0
+
+
+def paces(
+    joining: list[Tensor], listed: list[Tensor], model: nn.Module, judge: Judge, calibrated: bool
+) -> dict[Tensor, float]:
+    """What multiplies each joining weight's reach: 1, unless the bulk of the `listed` weights look trained."""
+    batch_normed = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    slow = _BATCH_NORMED_PACE if batch_normed else _TRAINED_PACE
     if calibrated:  # `constrain` has kept its outputs, so it is trained, however small or coarse its weights are.
-        return dict.fromkeys(joining, _TRAINED_PACE)
-    # Frozen weights have no say: an adapter beside them is no new head, since the prediction starts out good.
-    large = [weight for weight in model if weight.requires_grad and weight.numel() >= _LEAST_ENTRIES]
-    trained = judge(model if joining and large else [])
-    if sum(weight.numel() * (1 if trained[weight] else -1) for weight in large if weight in trained) <= 0:
-        return dict.fromkeys(joining, 1.0)
-    return {weight: _TRAINED_PACE if trained.get(weight, weight.ndim != 2) else _NEW_PACE for weight in joining}
+        return dict.fromkeys(joining, slow)
+    large = [weight for weight in listed if weight.numel() >= _LEAST_ENTRIES]
+    trained = judge(listed if joining and large else [])
+    if _mostly_trained([weight for weight in large if weight.requires_grad], trained):
+        return {weight: slow if trained.get(weight, weight.ndim != 2) else _NEW_PACE for weight in joining}
+    # Beside frozen weights, a matrix of zeros is an adapter's: the prediction starts out good, unlike a new head's.
+    adapted = _mostly_trained(large, trained)
+    return {weight: _ADAPTER_PACE if adapted and weight.ndim > 1 and not weight.any() else 1.0 for weight in joining}

@@ -17,7 +17,6 @@ _GAIN_DECAY, _GAINS_KEPT_ABOVE = 0.7, 0.5  # In one sampling, once the progress 
 _LAYERS_AT_FULL_REACH = 6.0
 _TABLE_SHARE_OF_GAIN = 0.5  # Its gradient overstates it, since the uses of a common token add up.
 _TABLE_TIMES_SIZE, _LEAST_TABLE_SIZE = 4.0, 0.04
-_UNDER_TRAINED_HEAD = 0.4  # The prediction is then nearly right, and most of any move of it does harm.
 _GROWTH_POWER = 0.65  # Below 1, or a large output would earn the steps that make it larger still
 Norms = dict[ClosedForm, Tensor]
 Measured = dict[AffineLayer, Moments]
@@ -45,7 +44,6 @@ def _hold_back(
     if owner and last:
         slots, width = owner.slots_of(last), last.outputs
         reach = _last_reach(owner, slots, sizes[owner], stride) * owner.pace
-        reach *= _UNDER_TRAINED_HEAD if owner.pace < 1 else 1
         last_costate = costates[owner][slots].mean()
     reach, last_costate, widths = ranks.sum_each([reach, last_costate, width] if width else [0, 0, 0])
     if not (width := int(widths)):

@@ -74,12 +74,12 @@ class Owners:
             self.rank_of |= dict.fromkeys(unit, next((self.rank_of[p] for p in unit if p in self.rank_of), rank))
 
     def _judge(self, listed: list[Tensor], own: list[Tensor]) -> None:
-        """Owners judge what they hold. Frozen weights have no say, so only trainable ones at rest are gathered."""
+        """Owners judge what they hold. Weights that are frozen or at rest are gathered, one at a time."""
         found = trained_among(own)
         told = self._post.gather(found.get(whole, -1) for whole in self.moving).amax(0).tolist()
         self.verdicts = {whole: bool(verdict) for whole, verdict in zip(self.moving, told, strict=True) if verdict >= 0}
         for whole in listed:
-            if whole.ndim > 1 and whole.requires_grad and self._sharded[whole].grad is None:
+            if whole.ndim > 1 and self._sharded[whole].grad is None:
                 self.verdicts |= zip(
                     [whole], trained_among([self._sharded[whole].full_tensor()]).values(), strict=False
                 )
