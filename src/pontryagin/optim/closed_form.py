@@ -15,6 +15,7 @@ from pontryagin.curvature.tokens import Tokens
 from pontryagin.maximisers.closed_form import maximise
 from pontryagin.optim.closed_form_state import factors_in
 from pontryagin.optim.rule import Gradients, Group, Rule, State
+from pontryagin.optim.shrinkage import is_due, shrinkage
 from pontryagin.optim.step_control import Stride
 from pontryagin.optim.workspace import Scratches, Workspace
 
@@ -205,7 +206,16 @@ class ClosedForm(Rule):
             return self._gainful if stride.control.precise else None
         return torch.ones_like(self.reach) if self.group["norm"] == "spectral" else None
 
-    def move(self, stride: Stride, share: float) -> None:
+    def _shrunk(self, direction: Tensor, head: AffineLayer, *settings: float) -> Tensor:
+        """The direction, with a pull toward zero on the weights of all but the head."""
+        direction = self._workspace.buffers[1].copy_(direction)
+        weights = self._workspace.weights(biases=False)
+        shares = shrinkage(direction, weights, self._input_widths - int(self.layout.biased), *settings)
+        if head in self.layers:
+            shares[self.slots_of(head)] = 0
+        return weights.mul_(shares).add_(direction)
+
+    def move(self, stride: Stride, share: float, head: AffineLayer | None) -> None:
         """Move each layer's output by the radius times its reach, in root mean square."""
         group, workspace = self.group, self._workspace
         if stride.feeding and not (self._from_rows or self.unmeasured):
@@ -232,8 +242,11 @@ class ClosedForm(Rule):
         lengths = square.rsqrt_()
         if self.layout.wide:
             reach = reach * self._caution(self._sizes.view(-1, 1, 1) / lengths, stride)
+        direction.mul_(lengths.mul_(reach))
+        if head and is_due(stride) and self._from_rows and self.pace == 1 and not self.layout.tokens:
+            direction = self._shrunk(direction, head, radius, momentum, stride.control.progress)
         # An entry with no gradient rests, as a pruned one must. So does a layer that rounding has left no size.
-        direction.mul_(moving.mul_(lengths.mul_(reach))).nan_to_num_(0, 0, 0)
+        direction.mul_(moving).nan_to_num_(0, 0, 0)
         if group["weight_decay"]:
             torch._foreach_mul_(self.weights, 1 - radius * stride.decaying * group["weight_decay"])
         workspace.add_to_weights(-radius, -bias_radius)

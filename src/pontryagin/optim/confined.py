@@ -114,7 +114,7 @@ class Confined(Rule):
                 for factor, damping in ((inputs, _INPUT_DAMPING), (costates, _COSTATE_DAMPING)):
                     factor.invert(factor.moment.new_full((factor.slots,), damping))
 
-    def move(self, stride: Stride, share: float) -> None:
+    def move(self, stride: Stride, share: float, head: AffineLayer | None) -> None:
         state, gradient = self.state, self._gradient
         del self._gradient
         if self.unmeasured and not stride.control.sampling:

@@ -5,7 +5,7 @@ from enum import Enum
 import torch
 from torch import Tensor
 
-from pontryagin.control.layers import as_real, working_dtype
+from pontryagin.control.layers import AffineLayer, as_real, working_dtype
 from pontryagin.curvature.factor import SQUARE_DECAY, tiny, update_root_mean_square
 from pontryagin.optim.rule import Gradients, Group, Rule, State
 from pontryagin.optim.step_control import Stride
@@ -50,7 +50,7 @@ class Diagonal(Rule):
         self._gradient = stacked.to(self._mean.dtype).reshape(self._mean.shape)
         return self._gradient.abs().sum(1)
 
-    def move(self, stride: Stride, share: float) -> None:
+    def move(self, stride: Stride, share: float, head: AffineLayer | None) -> None:
         group, gradient, first = self.group, self._gradient, self.states[0]
         del self._gradient
         gradient = gradient if (weight := share * stride.clipping) == 1 else gradient.mul_(weight)

@@ -191,8 +191,10 @@ class FastEMSA(AttachedOptimizer):
         else:
             unmeasured = bool(ranks.sum_each([any(rule.unmeasured for rule in rules)])[0])
             self._control, stride = steer(self._control, None, total, batches, sample_next=unmeasured)
+        # A loss with derivatives needs the steep slopes that large weights give.
+        head = None if self._recorder.follows_derivatives else self._recorder.head
         for rule in rules:
-            rule.move(stride, share)
+            rule.move(stride, share, head)
 
     def _refresh(self, size: float, batches: int, ranks: Ranks) -> Stride:
         """Steer by this step's readings, and renew what the steps until the next sampling will use."""

@@ -70,5 +70,5 @@ class Rule(ABC):
         """On a sampled step, average in the moments of the layers that the recorder saw."""
 
     @abstractmethod
-    def move(self, stride: Stride, share: float) -> None:
-        """Take `share` of a step along the gradient that was gathered."""
+    def move(self, stride: Stride, share: float, head: AffineLayer | None) -> None:
+        """Take `share` of a step along the gradient that was gathered. With a `head`, the other layers may shrink."""

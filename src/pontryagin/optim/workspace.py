@@ -96,9 +96,12 @@ class Workspace:
         self._scratch.holder, self._gradient_of = None, gradient_of
         return self.gradient(keep=True)
 
-    def weights(self) -> Tensor:
+    def weights(self, biases: bool = True) -> Tensor:
         self._scratch.holder = None
-        return self._fill(self._parameters)
+        filled = self._fill(self._parameters)
+        if self._biases and not biases:
+            torch._foreach_zero_(self._views[len(self._weights) :])
+        return filled
 
     def add_to_weights(self, factor: float, bias_factor: float) -> None:
         count = len(self._weights)
