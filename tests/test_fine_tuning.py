@@ -44,6 +44,42 @@ def test_a_model_that_adam_has_trained_takes_shorter_steps_and_its_new_head_does
     assert adapter.state[model[-1].weight]["pace"] == 1
 
 
+def like_trained(layer):
+    """Its rows share a direction."""
+    with torch.no_grad():
+        layer.weight += layer.weight.std() * torch.randn_like(layer.weight[0])
+    return layer
+
+
+def first_move(build, trained):
+    """How far the first step moves the output of the model's layer "watched", on the inputs that it had."""
+    torch.manual_seed(0)
+    model, (x, y) = build(like_trained if trained else lambda layer: layer).double(), regression(256, 128)
+    before, seen = copy.deepcopy(model.watched), []
+    model.watched.register_forward_hook(lambda _, arguments, __: seen.append(arguments[0].detach()))
+    train(model, pt.FastEMSA(model), x.double(), y.double().expand(-1, 128), 1)
+    return (model.watched(seen[0]) - before(seen[0])).norm().item()
+
+
+@pytest.mark.parametrize(("norm", "share"), [(nn.LayerNorm, 0.1), (nn.BatchNorm1d, 0.25)])
+def test_batch_norm_lets_a_trained_model_take_longer_steps(norm, share):
+    def build(prepare):
+        return Wired(lambda self, x: self.watched(self.norm(x)), norm=norm(128), watched=prepare(nn.Linear(128, 128)))
+
+    assert first_move(build, True) / first_move(build, False) == pytest.approx(share, rel=0.05)
+
+
+@pytest.mark.parametrize(("start", "share"), [(nn.init.zeros_, 0.5), (nn.init.orthogonal_, 1)])
+def test_beside_frozen_trained_weights_an_adapter_takes_half_steps_and_a_new_layer_whole_ones(start, share):
+    def build(prepare):
+        parts = {"down": nn.Linear(128, 4, False), "watched": nn.Linear(4, 128, False)}
+        start(parts["watched"].weight)
+        base = prepare(nn.Linear(128, 128)).requires_grad_(False)
+        return Wired(lambda self, x: self.base(x) + self.watched(self.down(x)), base=base, **parts)
+
+    assert first_move(build, True) / first_move(build, False) == pytest.approx(share, rel=0.05)
+
+
 def test_many_layers_together_move_the_prediction_no_further_than_a_few():
     moves, (x, y) = [], regression(256)
     for depth in (8, 64):

@@ -1,9 +1,9 @@
-"""Users' arrays as tensors on a model's device, in its precision; and the padding and joining of tensors."""
+"""Users' arrays as tensors on a model's device, in its precision."""
 
 import copy
 import functools
 from collections import UserDict
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -98,16 +98,3 @@ def takes_arrays(
         return function(model, *placer(model)((as_tensor(x), as_tensor(y))), *arguments, **keywords)
 
     return placed
-
-
-def padded_to(shape: Sequence[int], x: Tensor) -> Tensor:
-    """With zeros after the entries of each axis."""
-    missing = [wanted - size for wanted, size in zip(shape, x.shape, strict=True)]
-    return (
-        torch.nn.functional.pad(x, [amount for own in reversed(missing) for amount in (0, own)]) if any(missing) else x
-    )
-
-
-def together(parts: Sequence[Tensor]) -> Tensor:
-    """As one vector on the first one's device, so that the host waits once for all of them."""
-    return torch.cat([part.reshape(-1).to(parts[0].device) for part in parts])

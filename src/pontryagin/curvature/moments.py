@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pontryagin.control.joining import padded_to
 from pontryagin.control.rows import Sample
-from pontryagin.control.tensors import padded_to
 from pontryagin.curvature.factor import Factor, tiny
 
 

@@ -124,6 +124,9 @@ class Table:
             self._plain[name] = cells.all_match(self.frame[name].astype(TEXT), cells.PLAIN_NUMBER)
         return self._plain[name]
 
+    def _is_plain_where_present(self, name: str, present: pd.Series) -> bool:
+        return self._is_plain(name) or cells.all_match(present, cells.PLAIN_NUMBER)
+
     def present(self, name: str) -> pd.Series:
         """The cells that are not missing, if the column is one of numbers or dates."""
         if not self.spelling.missing and not self.is_typed_number(name) and self._is_plain(name):
@@ -144,7 +147,7 @@ class Table:
             return "empty" if np.isnan(self.numbers(name)).all() else "number"
         if (present := self.present(name)).empty:
             return "text" if self.texts(name).nunique() > 1 else "empty"
-        if self._is_plain(name) or cells.all_match(present, cells.PLAIN_NUMBER) or self.unit(name):
+        if self._is_plain_where_present(name, present) or self.unit(name):
             return "number"
         numeric = cells.look_like_numbers(present)
         # A few numbers beside a word, as in "1, 2, 3, more", are categories. Many are a measurement with a stray cell.
@@ -183,7 +186,7 @@ class Table:
         return values
 
     def _parse(self, name: str, present: pd.Series, largest: float) -> np.ndarray:
-        plain = self._is_plain(name) or cells.all_match(present, cells.PLAIN_NUMBER)
+        plain = self._is_plain_where_present(name, present)
         if plain and self.spelling.decimal != "comma" and not self._may_hold_thousands(present):
             # Sources with no separator hold values, not their spelling.
             if self._separator and "point" not in self.decimals_read and present.str.contains(".", regex=False).any():

@@ -7,7 +7,7 @@ multipliers, as ALPS (Meng and others 2024) uses it for pruning. Each of its two
 import torch
 from torch import Tensor
 
-from pontryagin.control.tensors import padded_to
+from pontryagin.control.joining import padded_to
 from pontryagin.maximisers.sets import WeightSet
 from pontryagin.maximisers.within_set import choose, project
 

@@ -6,8 +6,8 @@ from itertools import compress
 import torch
 from torch import Tensor
 
+from pontryagin.control.joining import padded_to, together
 from pontryagin.control.layers import AffineLayer, working_dtype
-from pontryagin.control.tensors import padded_to, together
 from pontryagin.curvature.factor import tiny
 from pontryagin.curvature.layout import Layout
 from pontryagin.curvature.moments import Moments, Sides

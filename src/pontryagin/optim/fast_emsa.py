@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pontryagin.control.tensors import together
+from pontryagin.control.joining import together
 from pontryagin.optim.arrangement import Arrangement
 from pontryagin.optim.attached import AttachedOptimizer
 from pontryagin.optim.checks import any_sharded, check_not_negative, check_skips, left_out_by_deepxde
@@ -261,7 +261,7 @@ class FastEMSA(AttachedOptimizer):
             self.state.update(states)
             self._ranks.restore(progress, self._parameters)
             self._control = progress["control"]
-            self._pool.restore(progress["pool"] if self.pooling else Pool().saved([]), self._parameters)
+            self._pool.restore(progress["pool"] if self.pooling else None, self._parameters)
             self.skipped_steps, self.failed_factorisations, self._skips_in_a_row = progress["counters"]
             self._recorder.head = dict(enumerate(self._arrangement.watched)).get(progress["last_layer"])
             self._recorder.follows_derivatives = progress["follows_derivatives"]

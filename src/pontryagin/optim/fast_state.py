@@ -10,7 +10,6 @@ from torch import Tensor
 from pontryagin.control.layers import as_real, working_dtype
 from pontryagin.optim.closed_form_state import fitted_layout
 from pontryagin.optim.confined import new_confined_state
-from pontryagin.optim.pool import Pool
 from pontryagin.optim.rule import FOLDED_BIAS, State
 from pontryagin.optim.saved import KEY, progress_of
 from pontryagin.optim.step_control import Control
@@ -41,7 +40,7 @@ def saved_progress(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any
         saved["state"] = {number: _from_version_2(state) for number, state in saved["state"].items()}
     if progress["version"] < 5:
         saved["state"] = {number: _confined_from_version_4(state) for number, state in saved["state"].items()}
-        progress["pool"] = Pool().saved([])
+        progress["pool"] = None
     fields: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in progress["control"].items()
     }

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pontryagin.control.tensors import together
+from pontryagin.control.joining import together
 from pontryagin.optim.closed_form import ClosedForm
 from pontryagin.optim.rule import dense_gradient
 
@@ -101,7 +101,11 @@ class Pool:
         """The means are a tuple, which `torch.distributed.checkpoint` stores whole, whatever it holds."""
         return {name: getattr(self, name) for name in _FIGURES} | {"means": tuple(map(self._means.get, parameters))}
 
-    def restore(self, saved: dict[str, Any], parameters: list[Tensor]) -> None:
+    def restore(self, saved: dict[str, Any] | None, parameters: list[Tensor]) -> None:
+        if saved is None:
+            self._forget()
+            self.dearness = 0.0
+            return
         vars(self).update({name: saved[name] for name in _FIGURES})
         means = zip(parameters, saved["means"], strict=False)
         self._means = {parameter: mean.to(parameter.device) for parameter, mean in means if mean is not None}

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from pontryagin.control.joining import together
 from pontryagin.control.recorder import Recorder
-from pontryagin.control.tensors import together
 from pontryagin.curvature.layout import USUAL_ROWS, dearness
 from pontryagin.optim.arrangement import Arrangement
 from pontryagin.optim.closed_form import ClosedForm

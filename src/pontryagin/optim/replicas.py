@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pontryagin.control.joining import together
 from pontryagin.control.layers import AffineLayer
 from pontryagin.control.recorder import Recorder
 from pontryagin.curvature.moments import Moments, Sides, measure
@@ -17,7 +18,7 @@ class Replicas(Ranks):
         self._group = group
 
     def _summed(self, parts: list[Tensor], device: torch.device) -> list[Tensor]:
-        dist.all_reduce(flat := torch.cat([part.flatten().to(device) for part in parts]), group=self._group)
+        dist.all_reduce(flat := together(parts).to(device), group=self._group)
         chunks = flat.split([part.numel() for part in parts])
         return [chunk.view_as(part).to(part) for chunk, part in zip(chunks, parts, strict=True)]
 

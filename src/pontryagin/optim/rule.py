@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pontryagin.control.joining import padded_to
 from pontryagin.control.layers import AffineLayer
-from pontryagin.control.tensors import padded_to
 from pontryagin.curvature.moments import Moments, Sides
 from pontryagin.optim.step_control import Stride
 

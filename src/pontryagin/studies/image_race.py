@@ -21,6 +21,10 @@ SPLITS = ("training", "test")
 _MOST_CHECKS = 20
 
 
+def _or_infinity(loss: float | None) -> float:
+    return math.inf if loss is None or math.isnan(loss) else loss
+
+
 @dataclass
 class Entrant:
     """One method's curves, a seed each. Only the first `timed` had the machine to themselves."""
@@ -34,14 +38,14 @@ class Entrant:
     def last(self, split: str) -> list[float]:
         """Each seed's loss at the end, which is infinite if it diverged."""
         ends = (curves[split][-1] if self.steps in curves["step"] else None for curves in self.seeds)
-        return [math.inf if end is None or math.isnan(end) else end for end in ends]
+        return [*map(_or_infinity, ends)]
 
     def curve(self, axis: str, split: str) -> tuple[list[Any], list[float]]:
         """The median loss over all seeds, against "step" or the timed seeds' median "seconds"."""
 
         def medians(seeds: list[Curves], key: str) -> list[Any]:
             columns = zip(*(curves[key] for curves in seeds), strict=False)
-            return [median(math.inf if v is None or math.isnan(v) else v for v in column) for column in columns]
+            return [median(map(_or_infinity, column)) for column in columns]
 
         losses = medians(self.seeds, split)
         return medians(self.seeds[: len(self.seconds) if axis == "seconds" else 1], axis)[: len(losses)], losses
