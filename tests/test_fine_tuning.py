@@ -51,33 +51,55 @@ def like_trained(layer):
     return layer
 
 
-def first_move(build, trained):
+def first_move(build, trained, make=pt.FastEMSA):
     """How far the first step moves the output of the model's layer "watched", on the inputs that it had."""
     torch.manual_seed(0)
     model, (x, y) = build(like_trained if trained else lambda layer: layer).double(), regression(256, 128)
     before, seen = copy.deepcopy(model.watched), []
     model.watched.register_forward_hook(lambda _, arguments, __: seen.append(arguments[0].detach()))
-    train(model, pt.FastEMSA(model), x.double(), y.double().expand(-1, 128), 1)
+    train(model, make(model), x.double(), y.double().expand(-1, 128), 1)
     return (model.watched(seen[0]) - before(seen[0])).norm().item()
 
 
-@pytest.mark.parametrize(("norm", "share"), [(nn.LayerNorm, 0.1), (nn.BatchNorm1d, 0.25)])
-def test_batch_norm_lets_a_trained_model_take_longer_steps(norm, share):
+@pytest.mark.parametrize(
+    ("norm", "is_head", "share"),
+    [
+        (nn.LayerNorm(128), False, 0.1),
+        (nn.BatchNorm1d(128), False, 0.25),
+        (nn.BatchNorm1d(128).eval(), False, 0.1),
+        (nn.BatchNorm1d(128), True, 0.1),
+    ],
+)
+def test_batch_norm_lets_trained_hidden_layers_take_longer_steps(norm, is_head, share):
     def build(prepare):
-        return Wired(lambda self, x: self.watched(self.norm(x)), norm=norm(128), watched=prepare(nn.Linear(128, 128)))
+        parts = {"norm": copy.deepcopy(norm), "watched": prepare(nn.Linear(128, 128))}
+        head = nn.Identity() if is_head else nn.Sequential(nn.Linear(128, 4), nn.ZeroPad1d((0, 124)))
+        return Wired(lambda self, x: self.head(self.watched(self.norm(x))), **parts, head=head)
 
     assert first_move(build, True) / first_move(build, False) == pytest.approx(share, rel=0.05)
 
 
 @pytest.mark.parametrize(("start", "share"), [(nn.init.zeros_, 0.5), (nn.init.orthogonal_, 1)])
-def test_beside_frozen_trained_weights_an_adapter_takes_half_steps_and_a_new_layer_whole_ones(start, share):
+@pytest.mark.parametrize("listed", [lambda _: True, lambda parameter: parameter.requires_grad])
+def test_beside_frozen_trained_weights_an_adapter_takes_half_steps_and_a_new_layer_whole_ones(start, share, listed):
+    def make(model):
+        return pt.FastEMSA(model, params=filter(listed, model.parameters()))
+
     def build(prepare):
         parts = {"down": nn.Linear(128, 4, False), "watched": nn.Linear(4, 128, False)}
         start(parts["watched"].weight)
         base = prepare(nn.Linear(128, 128)).requires_grad_(False)
         return Wired(lambda self, x: self.base(x) + self.watched(self.down(x)), base=base, **parts)
 
-    assert first_move(build, True) / first_move(build, False) == pytest.approx(share, rel=0.05)
+    assert first_move(build, True, make) / first_move(build, False, make) == pytest.approx(share, rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("form", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, lambda x: x.to(torch.int8)])
+def test_a_frozen_matrix_in_another_form_changes_nothing(form):
+    model, twin, (x, y) = mlp(), mlp(), regression()
+    model.adjacency = nn.Parameter(form(torch.eye(128)), requires_grad=False)
+    assert train(model, pt.FastEMSA(model), x, y, 5) == train(twin, pt.FastEMSA(twin), x, y, 5)
 
 
 def test_many_layers_together_move_the_prediction_no_further_than_a_few():

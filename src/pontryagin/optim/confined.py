@@ -15,6 +15,7 @@ from pontryagin.maximisers.sets import WeightSet
 from pontryagin.maximisers.within_set import choose, contest
 from pontryagin.models.constraints import codes_of, scale_of, set_of
 from pontryagin.optim.closed_form_state import factor_in, identity_factor
+from pontryagin.optim.pretrained import is_trained
 from pontryagin.optim.rule import Gradients, Group, Rule, State
 from pontryagin.optim.step_control import Stride
 
@@ -32,7 +33,7 @@ _LARGE_CODES = 2.0  # The size past which codes move in proportion to it
 _HOLD, _HELD_INPUTS = 0.3, 32  # Of a flip, added to the remainder lest the code flip back. Less with more inputs.
 _QUIET = 0.1  # Of its peak: a row whose gradient is smaller slows in proportion
 _PEAK_DECAY, _NEARLY_DONE = 0.99, 0.05
-_FINE_TUNING = 0.02  # The share of the usual radius, in a trained model
+_WHEN_TRAINED, _BESIDE_TRAINED = 0.02, 0.08  # Shares of the radius, for a trained weight and for a new one among them
 _WITNESSED_ROWS = 4
 _LEAST_SCALE = 1e-12
 
@@ -80,7 +81,8 @@ class Confined(Rule):
         for name in [name for name, value in state.items() if torch.is_tensor(value)]:
             self._stack(name, working_dtype(layer.weight), layer.transposed and name in ("slope", "remainder"))
         self._sides = Sides(factor_in(state, "input", layer.groups), factor_in(state, "costate", layer.groups), False)
-        self._pace = 1 if state["pace"] == 1 else _FINE_TUNING
+        pace = state["pace"]
+        self._pace = _WHEN_TRAINED if is_trained(pace) else _BESIDE_TRAINED if pace > 1 else pace
         self._interval, self._turn = 2 if layer.weight.numel() <= _SMALL else 3, turn
         if not state["steps"]:
             state["flips_and_zeros"][1] = (layer.weight == 0).sum()

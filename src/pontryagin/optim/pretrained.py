@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pontryagin.control.joining import together
+
 _TRAINED_PACE = 0.1
 _BATCH_NORMED_PACE = 0.25  # BatchNorm undoes the drift of its inputs, so such a model bears longer steps.
 _ADAPTER_PACE = 0.5
@@ -27,11 +29,28 @@ def _looks_trained(weight: Tensor) -> Tensor:
     return likeness > 1 + _LEAST_EXCESS + _DEVIATIONS * 2 / pairs**0.5
 
 
+def _can_be_judged(weight: Tensor) -> bool:
+    """A real matrix with two rows or more, and not one that is frozen in a sparse or quantised form."""
+    readable = weight.requires_grad or (type(weight) in (Tensor, nn.Parameter) and weight.dtype.itemsize > 1)
+    plain = readable and weight.layout == torch.strided and weight.is_floating_point() and not weight.is_meta
+    return plain and weight.ndim > 1 and len(weight) > 1 and weight.numel() > 0
+
+
+def _each(weights: list[Tensor], test: Callable[[Tensor], Tensor]) -> dict[Tensor, bool]:
+    return dict(zip(weights, together([*map(test, weights)]).tolist() if weights else [], strict=True))
+
+
 def trained_among(weights: list[Tensor]) -> dict[Tensor, bool]:
-    """A verdict on each real matrix with two rows or more."""
-    judged = [w for w in weights if w.ndim > 1 and len(w) > 1 and w.is_floating_point() and not w.is_meta]
-    verdicts = [_looks_trained(weight).to(judged[0].device) for weight in judged]
-    return dict(zip(judged, torch.stack(verdicts).tolist() if judged else [], strict=True))
+    return _each([*filter(_can_be_judged, weights)], _looks_trained)
+
+
+def is_trained(pace: float) -> bool:
+    return pace <= _BATCH_NORMED_PACE
+
+
+def pace_as_head(pace: float) -> float:
+    """No BatchNorm shields the prediction from a trained head's moves."""
+    return _TRAINED_PACE if is_trained(pace) else pace
 
 
 def _mostly_trained(weights: list[Tensor], trained: dict[Tensor, bool]) -> bool:
@@ -41,15 +60,21 @@ def _mostly_trained(weights: list[Tensor], trained: dict[Tensor, bool]) -> bool:
 def paces(
     joining: list[Tensor], listed: list[Tensor], model: nn.Module, judge: Judge, calibrated: bool
 ) -> dict[Tensor, float]:
-    """What multiplies each joining weight's reach: 1, unless the bulk of the `listed` weights look trained."""
-    batch_normed = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
-    slow = _BATCH_NORMED_PACE if batch_normed else _TRAINED_PACE
+    """What multiplies each joining weight's reach: 1, unless the bulk of the weights look trained.
+
+    Those that count are the ones `listed` for the optimizer, and the model's frozen ones.
+    """
+    norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm))
+    slow = _BATCH_NORMED_PACE if any(norm.training for norm in norms) else _TRAINED_PACE
     if calibrated:  # `constrain` has kept its outputs, so it is trained, however small or coarse its weights are.
         return dict.fromkeys(joining, slow)
-    large = [weight for weight in listed if weight.numel() >= _LEAST_ENTRIES]
-    trained = judge(listed if joining and large else [])
+    frozen = (weight for weight in model.parameters() if not (weight.requires_grad or nn.parameter.is_lazy(weight)))
+    weights = list(dict.fromkeys([*listed, *frozen]))
+    large = [weight for weight in weights if weight.numel() >= _LEAST_ENTRIES]
+    trained = judge(weights if joining and large else [])
     if _mostly_trained([weight for weight in large if weight.requires_grad], trained):
         return {weight: slow if trained.get(weight, weight.ndim != 2) else _NEW_PACE for weight in joining}
     # Beside frozen weights, a matrix of zeros is an adapter's: the prediction starts out good, unlike a new head's.
-    adapted = _mostly_trained(large, trained)
-    return {weight: _ADAPTER_PACE if adapted and weight.ndim > 1 and not weight.any() else 1.0 for weight in joining}
+    matrices = [weight for weight in joining if weight.ndim > 1] if _mostly_trained(large, trained) else []
+    filled = _each(matrices, torch.any)
+    return {weight: 1.0 if filled.get(weight, True) else _ADAPTER_PACE for weight in joining}

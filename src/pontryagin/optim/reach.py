@@ -6,6 +6,7 @@ from torch import Tensor
 from pontryagin.control.layers import AffineLayer
 from pontryagin.curvature.moments import Moments
 from pontryagin.optim.closed_form import ClosedForm
+from pontryagin.optim.pretrained import pace_as_head
 from pontryagin.optim.ranks import Ranks
 from pontryagin.optim.step_control import Stride
 
@@ -43,7 +44,7 @@ def _hold_back(
     owner, width = next((stack for stack in norms if last in stack.layers), None), 0
     if owner and last:
         slots, width = owner.slots_of(last), last.outputs
-        reach = _last_reach(owner, slots, sizes[owner], stride) * owner.pace
+        reach = _last_reach(owner, slots, sizes[owner], stride) * pace_as_head(owner.pace)
         last_costate = costates[owner][slots].mean()
     reach, last_costate, widths = ranks.sum_each([reach, last_costate, width] if width else [0, 0, 0])
     if not (width := int(widths)):

@@ -52,7 +52,7 @@ class Owners:
             self._post.exchange(*self._parcels(needed, lambda tensor: tensor))
             self._post.exchange(*self._parcels(moving, lambda tensor: tensor.grad))
             if meeting:
-                self._judge(listed, own)
+                self._judge(own)
             yield
             shards, pieces = self._parcels(moving, lambda tensor: tensor)
             self._post.exchange(pieces, shards)
@@ -73,16 +73,14 @@ class Owners:
         for unit, rank in zip(units, share_out(costs, self._post.ranks), strict=True):
             self.rank_of |= dict.fromkeys(unit, next((self.rank_of[p] for p in unit if p in self.rank_of), rank))
 
-    def _judge(self, listed: list[Tensor], own: list[Tensor]) -> None:
+    def _judge(self, own: list[Tensor]) -> None:
         """Owners judge what they hold. Weights that are frozen or at rest are gathered, one at a time."""
         found = trained_among(own)
         told = self._post.gather(found.get(whole, -1) for whole in self.moving).amax(0).tolist()
         self.verdicts = {whole: bool(verdict) for whole, verdict in zip(self.moving, told, strict=True) if verdict >= 0}
-        for whole in listed:
-            if whole.ndim > 1 and self._sharded[whole].grad is None:
-                self.verdicts |= zip(
-                    [whole], trained_among([self._sharded[whole].full_tensor()]).values(), strict=False
-                )
+        for whole, sharded in self._sharded.items():
+            if whole.ndim > 1 and whole.numel() and sharded.grad is None:
+                self.verdicts |= zip([whole], trained_among([sharded.full_tensor()]).values(), strict=False)
 
     def _parcels(self, wholes: list[Tensor], part: Any) -> tuple[Parcels, Parcels]:
         """This rank's shards, by owner, and the pieces of its own stand-ins, by the rank that they are the shard of."""
