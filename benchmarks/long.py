@@ -60,8 +60,16 @@ class KeptContest(Contest):
         errors = self.kept(method, key, lambda: self.run(method, lr, steps, seed)[:2])
         return Result(*(math.inf if error is None else error for error in errors), None)
 
-    def seconds(self, method, lr, steps):
-        return self.kept(method, f"seconds: {steps} steps", lambda: self.run(method, lr, steps, 0).run.seconds)
+    def seconds(self, peer, settings, our_steps):
+        """The peer's and ours. They are timed back to back and kept together, since a machine's speed drifts."""
+
+        def both():
+            self.weight_decay = settings["decay"]
+            theirs = self.run(peer, settings["lr"], settings["steps"], 0).run.seconds
+            self.weight_decay = 0.0
+            return theirs, self.run(OURS, DEFAULT_LR, our_steps, 0).run.seconds
+
+        return self.kept(OURS, f"seconds: {settings['steps']} steps of {peer}, {our_steps} of ours", both)
 
     def cost(self, method):
         """In seconds of this process, so that it holds on a busy machine. It only sets a budget."""
@@ -130,10 +138,8 @@ def measure(name, options, last):
         target = median(own["errors"])  # The search starts at half the steps, since all of them can overfit.
         own["needed"] = [contest.steps_to(target, OURS, DEFAULT_LR, seed, steps // 2, steps) for seed in SEEDS]
         if last == "clock":
-            contest.weight_decay = own["decay"]
-            own["seconds"] = contest.seconds(peer, own["lr"], own["steps"])
-            contest.weight_decay = 0.0
-            own["our_seconds"] = contest.seconds(OURS, DEFAULT_LR, math.ceil(min(median(own["needed"]), steps)))
+            our_steps = math.ceil(min(median(own["needed"]), steps))
+            own["seconds"], own["our_seconds"] = contest.seconds(peer, own, our_steps)
     state = pt.FastEMSA(model := contest.model()).plan().state_bytes
     adams_state = 2 * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
     return {"peers": peers, "errors": ours, "state": state / adams_state}
