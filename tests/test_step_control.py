@@ -126,6 +126,13 @@ def test_oscillation_is_left_to_a_schedule_until_the_rate_has_long_been_the_same
     assert 0 <= first_cut - 8 * warmed.lr_changed_at < 31
 
 
+@pytest.mark.parametrize("derivatives", [False, True])
+def test_an_oscillating_equation_is_not_left_to_its_schedule(running, derivatives):
+    for sampling in range(20):
+        running, _ = drive([1], running, agreement=OSCILLATING, lr=1 / (1 + sampling), derivatives=derivatives)
+    assert (running.trust < 0.5) == derivatives
+
+
 def test_a_spike_counts_as_twice_the_usual_gradient_and_a_lasting_rise_soon_counts_in_full():
     state, counted = Control(), []
     for size in [3, 3, 0, 3e9, 3] + [300] * 60:

@@ -162,7 +162,9 @@ def _with_trust(state: Control, readings: Readings) -> Control:
     elif readings.agreement < _OSCILLATING:
         stalled = readings.energy > min(state.energies, default=math.inf) - _STALLED
         overdue = state.steps - state.fell_at > _PATIENCE * state.steps
-        factor = _OSCILLATION_CUT if stalled and overdue and state.progress > _PRECISE and not state.scheduled else 1
+        # A schedule can wait out noise, but steps that are too long for an equation saturate its network for good.
+        may_wait = state.scheduled and not (readings.derivatives and readings.from_rows)
+        factor = _OSCILLATION_CUT if stalled and overdue and state.progress > _PRECISE and not may_wait else 1
     else:
         factor = _REGROWTH
     trust = min(1.0, max(_LEAST_TRUST, state.trust * factor))
