@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import compress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from pontryagin.curvature.moments import Moments, Sides
 from pontryagin.curvature.tokens import Tokens
 from pontryagin.maximisers.closed_form import maximise
 from pontryagin.optim.closed_form_state import factors_in
+from pontryagin.optim.restraint import restraint
 from pontryagin.optim.rule import Gradients, Group, Rule, State
 from pontryagin.optim.shrinkage import is_due, shrinkage
 from pontryagin.optim.step_control import Stride
@@ -23,6 +25,7 @@ _INPUT_SHARE_OF_DAMPING = 0.3
 _MEMORISING_ON_INPUTS, _MEMORISING_ON_COSTATES = 8.0, 2.0
 _SMALL = 400  # Inputs plus outputs up to which the spectral norm gains more than it costs
 _NARROW = 8
+_WELL_FED_ENTRIES, _MOST_ROUGHNESS = 100, 16.0  # Past the first, the damping grows with the root of the entries.
 _FEEDING_RATE = 0.08
 _MIX = 0.03  # The rate at which gradients feed moments that have rows
 _INPUT_RANGE = 10.0  # How far from 1 the mean squared input may be put, where only gradients tell
@@ -34,6 +37,19 @@ _SLOT_FIGURES = ("output_size", "reach", "gain", "scale")
 def _gains_by_spectral_norm(layer: AffineLayer, biased: bool) -> bool:
     widths = layer.inputs + biased, layer.outputs
     return sum(widths) <= _SMALL * (2 if layer.convolution else 1) and min(widths) > _NARROW
+
+
+def _roughness(layer: AffineLayer, state: State) -> float:
+    """What multiplies the damping. Gradients give rougher moments than rows do, the more so for a large weight."""
+    entries = 0 if state["samplings"] else layer.inputs * layer.outputs
+    return min(_MOST_ROUGHNESS, max(1.0, (entries / _WELL_FED_ENTRIES) ** 0.5))
+
+
+class Head(NamedTuple):
+    """Where a stack holds the layer that gives the prediction."""
+
+    slots: slice
+    damping: Tensor  # What that of its inputs is multiplied by
 
 
 class ClosedForm(Rule):
@@ -68,6 +84,7 @@ class ClosedForm(Rule):
         self._sides = {layer: Sides(*factors_in(own), layout.biased) for layer, own in zip(layers, states, strict=True)}
         gainful = [_gains_by_spectral_norm(layer, layout.biased) for layer in layers]
         self._gainful = self._per_slot(gainful)[..., None] if any(gainful) else None
+        self.head: Head | None = None  # Set with the reaches, and read only on that step
         self._workspace = Workspace(layers, layout.biased, self._momentum, scratches)
 
     def sides(self) -> dict[AffineLayer, Sides]:
@@ -186,12 +203,16 @@ class ClosedForm(Rule):
         """For each block of A, and of G."""
         widths = (layer.inputs + self.layout.biased for layer in self.layers)
         memorising = self._for_slots([stride.control.memorising_by(width) for width in widths])
-        on_inputs = _INPUT_SHARE_OF_DAMPING * stride.damping + _MEMORISING_ON_INPUTS * memorising
-        on_costates = stride.damping + _MEMORISING_ON_COSTATES * memorising
-        return [
-            factor.moment.new_ones(self.slots, len(factor.moment) // self.slots).mul_(amount).flatten()
+        damping = stride.damping * self._for_slots([*map(_roughness, self.layers, self.states)])
+        on_inputs = _INPUT_SHARE_OF_DAMPING * damping + _MEMORISING_ON_INPUTS * memorising
+        on_costates = damping + _MEMORISING_ON_COSTATES * memorising
+        dampings = [
+            factor.moment.new_ones(self.slots, len(factor.moment) // self.slots).mul_(amount)
             for factor, amount in ((self.inputs, on_inputs), (self.costates, on_costates))
         ]
+        if self.head:
+            dampings[0][self.head.slots] *= self.head.damping
+        return [own.flatten() for own in dampings]
 
     def _caution(self, slope_size: Tensor, stride: Stride) -> Tensor:
         """Inputs that drift where A has not seen them swell the whitened slope, and the output's true move with it."""
@@ -205,6 +226,16 @@ class ClosedForm(Rule):
             # Early on, the spectral norm stirs directions that the data does not pin down.
             return self._gainful if stride.control.precise else None
         return torch.ones_like(self.reach) if self.group["norm"] == "spectral" else None
+
+    def _restrained(self, direction: Tensor, progress: float) -> Tensor:
+        """The direction, shortened where it is large beside the weights. The reach keeps that cut."""
+        direction = self._workspace.buffers[1].copy_(direction)
+        weights = self._workspace.weights()
+        shares = restraint(direction, weights, self.reach, (self._input_widths, self.output_widths), progress)
+        if self.head:
+            shares[self.head.slots] = 1
+        self.reach.mul_(shares)
+        return torch.mul(direction, shares, out=weights)
 
     def _shrunk(self, direction: Tensor, head: AffineLayer, *settings: float) -> Tensor:
         """The direction, with a pull toward zero on the weights of all but the head."""
@@ -243,7 +274,10 @@ class ClosedForm(Rule):
         if self.layout.wide:
             reach = reach * self._caution(self._sizes.view(-1, 1, 1) / lengths, stride)
         direction.mul_(lengths.mul_(reach))
-        if head and is_due(stride) and self._from_rows and self.pace == 1 and not self.layout.tokens:
+        from_scratch = self.pace == 1 and not self.layout.tokens
+        if from_scratch and stride.control.sampling:
+            direction = self._restrained(direction, stride.control.progress)
+        if from_scratch and head and is_due(stride) and self._from_rows:
             direction = self._shrunk(direction, head, radius, momentum, stride.control.progress)
         # An entry with no gradient rests, as a pruned one must. So does a layer that rounding has left no size.
         direction.mul_(moving).nan_to_num_(0, 0, 0)

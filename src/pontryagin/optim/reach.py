@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pontryagin.control.layers import AffineLayer
 from pontryagin.curvature.moments import Moments
-from pontryagin.optim.closed_form import ClosedForm
+from pontryagin.optim.closed_form import ClosedForm, Head
 from pontryagin.optim.pretrained import pace_as_head
 from pontryagin.optim.ranks import Ranks
 from pontryagin.optim.step_control import Stride
@@ -19,6 +19,7 @@ _LAYERS_AT_FULL_REACH = 6.0
 _TABLE_SHARE_OF_GAIN = 0.5  # Its gradient overstates it, since the uses of a common token add up.
 _TABLE_TIMES_SIZE, _LEAST_TABLE_SIZE = 4.0, 0.04
 _GROWTH_POWER = 0.65  # Below 1, or a large output would earn the steps that make it larger still
+_USUAL_HEAD_INPUT = 0.3  # In mean square
 Norms = dict[ClosedForm, Tensor]
 Measured = dict[AffineLayer, Moments]
 
@@ -33,6 +34,17 @@ def _last_reach(stack: ClosedForm, slots: slice, sizes: Tensor, stride: Stride) 
     scale.mul_(_SCALE_DECAY).clamp_(min=_TIMES_OWN_SIZE * size).masked_fill_(size == 0, _SCALE_FROM_ZERO)
     growing = (size * stride.control.hard_level**0.5 * stride.control.trust) ** _GROWTH_POWER
     return size.minimum(first_size).maximum(growing).clamp_min_(1).minimum(scale).mean()
+
+
+def _head_damping(inputs: Tensor, gains: Tensor) -> Tensor:
+    """A head that grows to make up for small inputs slows the layers before it, once their `gains` are large."""
+    return (_USUAL_HEAD_INPUT / inputs).minimum(gains.to(inputs)).nan_to_num_(1).clamp_min_(1)
+
+
+def _sum_of_squares(figures: Norms, device: torch.device, ranks: Ranks) -> Tensor:
+    """Over all layers. A convolution's groups count as one."""
+    terms = [own.square().sum().to(device) / stack.layout.groups for stack, own in figures.items()]
+    return torch.stack(ranks.terms_of_sum(terms)).sum()
 
 
 def _hold_back(
@@ -61,15 +73,16 @@ def _hold_back(
         allowed = reach.to(gain.device) / stack.gain
         # With no rows, the last layer is a guess, and a wrong guess must not freeze the others.
         torch.fmin(stack.reach, allowed if measured else allowed.maximum(sizes[stack]), out=stack.reach)
-    # Each layer's move adds to the prediction's. A convolution's groups count as one layer.
-    shares = [(own.reach * own.gain).square().sum().to(reach.device) / own.layout.groups for own in norms]
-    total = torch.stack(ranks.terms_of_sum(shares)).sum()
+    # Each layer's move adds to the prediction's.
+    total = _sum_of_squares({stack: stack.reach * stack.gain for stack in norms}, reach.device, ranks)
+    gains = _sum_of_squares({stack: stack.gain for stack in norms}, reach.device, ranks)
     crowding = (total / (_LAYERS_AT_FULL_REACH * reach.square())).nan_to_num_(1).clamp_min_(1)
     for stack in norms:
         if measured:
             stack.reach.mul_(crowding.rsqrt().to(stack.reach.device))
     if owner:
         owner.reach[slots] = reach / max(1, owner.pace)
+        owner.head = Head(slots, _head_damping(owner.inputs.mean_diagonal[slots], gains))
 
 
 def set_reaches(norms: Norms, measured: Measured, last: AffineLayer | None, stride: Stride, ranks: Ranks) -> None:
@@ -84,6 +97,7 @@ def set_reaches(norms: Norms, measured: Measured, last: AffineLayer | None, stri
         else:  # Outputs that start large, as on unscaled data, need a reach to match.
             torch.minimum(size, stack.first_size, out=stack.reach).clamp_min_(1)
         stack.reach.mul_(min(1, stack.pace))
+        stack.head = None
     head = last if last and (measured or not last.table) else None  # A table that is only looked up is no head.
     _hold_back(norms, measured, sizes, head, stride, ranks)
     for stack in norms:
