@@ -187,6 +187,17 @@ def test_freezing_a_layer_or_changing_the_dtype_in_mid_pool(pooling):
     assert torch.equal(model[0].weight, frozen)
 
 
+def test_a_move_that_comes_before_its_sampling_leaves_the_reaches_alone(pooling):
+    model, optimizer = pooling
+    batches = iter(noisy_batches(300, seed=2))
+    while not (optimizer._control.sampling and optimizer._pool.waiting):
+        train_on(model, optimizer, [next(batches)])
+    reach = optimizer.state[model[-1].weight]["reach"].clone()
+    model[1].weight.requires_grad_(False)
+    assert moves(model, optimizer, [next(batches)]) == [True]
+    assert optimizer.state[model[-1].weight]["reach"] == reach
+
+
 @pytest.mark.parametrize("stop", [57, 58, 73, 201, 202])
 def test_a_run_carries_on_bit_for_bit_from_any_batch(stop, tmp_path):
     model, twin, batches = noisy_classifier(), noisy_classifier(1), noisy_batches(stop + 80)

@@ -3,10 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from problems import Wired, mlp, regression, train
+from problems import Wired, flat, mlp, regression, train
 from torch import nn
 
 import pontryagin as pt
+from pontryagin.optim.restraint import restraint
 
 
 def error_after_fit(model, x, y, steps, batch_size, **options):
@@ -71,10 +72,46 @@ def test_a_head_makes_up_for_small_inputs_that_cannot_grow(bound):
     assert error_after_fit(model, *regression(2000), 200, 128) < 1e-3
 
 
-def test_a_sine_network_leaves_its_constant_with_moments_from_gradients_alone():
+def test_a_body_that_is_frozen_by_its_rate_does_not_hold_the_head_back():
+    def probed(freeze):
+        model = mlp(width=64)
+        model[:-1].requires_grad_(not freeze)
+        groups = [{"params": model[-1].parameters()}, {"params": model[:-1].parameters(), "lr": 0}]
+        return train(model, pt.FastEMSA(model, params=groups), *regression(), 150)[-1]
+
+    assert probed(freeze=False) < 1.3 * probed(freeze=True)
+
+
+def test_a_sampling_at_a_rate_of_zero_still_limits_the_steps_after_it():
+    def next_move(lr):
+        model, (x, y) = mlp(width=64), regression()
+        optimizer = pt.FastEMSA(model)
+        train(model, optimizer, x, y, 13)
+        assert optimizer._control.sampling
+        for optimizer.param_groups[0]["lr"] in (lr, 0.04):
+            before = flat(model[:-1])
+            train(model, optimizer, x, y, 1)
+        return flat(model[:-1]) - before
+
+    torch.testing.assert_close(next_move(0), next_move(1e-12))
+
+
+def test_a_precise_fit_is_free_to_make_large_moves():
+    move, weights, one = torch.full((1, 64, 64), 5.0), torch.ones(1, 64, 64), torch.ones(1, 1, 1)
+    shares = [restraint(move, weights, one, (64 * one, 64 * one), progress).item() for progress in (1, 0.01)]
+    assert shares == pytest.approx([0.8 / 5, 1])
+
+
+def sine_networks_error():
     model = mlp(2, width=64, activation=lambda: Wired(lambda _, x: torch.sin(30 * x)))
     for layer in model[::2]:
         nn.init.uniform_(layer.weight, -(bound := 0.5 if layer is model[0] else (6 / 64) ** 0.5 / 30), bound)
     x = regression(3000, 2)[0]
     y = torch.sin(14 * x[:, :1] * x[:, 1:])
-    assert error_after_fit(model, x, y, 250, 256, optimizer=lambda model: pt.FastEMSA(model.parameters())) < 0.05
+    return error_after_fit(model, x, y, 250, 256, optimizer=lambda model: pt.FastEMSA(model.parameters()))
+
+
+def test_a_sine_network_trains_on_moments_from_gradients_alone_if_they_are_well_damped(monkeypatch):
+    damped = sine_networks_error()
+    monkeypatch.setattr("pontryagin.optim.closed_form._MOST_ROUGHNESS", 1)
+    assert damped < min(0.01, 0.8 * sine_networks_error())

@@ -126,11 +126,14 @@ def test_oscillation_is_left_to_a_schedule_until_the_rate_has_long_been_the_same
     assert 0 <= first_cut - 8 * warmed.lr_changed_at < 31
 
 
-@pytest.mark.parametrize("derivatives", [False, True])
-def test_an_oscillating_equation_is_not_left_to_its_schedule(running, derivatives):
+@pytest.mark.parametrize(("derivatives", "from_rows"), [(False, True), (True, True), (True, False)])
+def test_an_oscillating_equation_is_not_left_to_its_schedule(derivatives, from_rows):
+    """Without rows, a loss with derivatives is only a guess."""
+    state, _ = drive([1] * 12, from_rows=from_rows)
     for sampling in range(20):
-        running, _ = drive([1], running, agreement=OSCILLATING, lr=1 / (1 + sampling), derivatives=derivatives)
-    assert (running.trust < 0.5) == derivatives
+        readings = {"lr": 1 / (1 + sampling), "derivatives": derivatives, "from_rows": from_rows}
+        state, _ = drive([1], state, agreement=OSCILLATING, **readings)
+    assert (state.trust < 0.5) == (derivatives and from_rows)
 
 
 def test_a_spike_counts_as_twice_the_usual_gradient_and_a_lasting_rise_soon_counts_in_full():

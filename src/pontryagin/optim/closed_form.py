@@ -216,7 +216,7 @@ class ClosedForm(Rule):
 
     def _caution(self, slope_size: Tensor, stride: Stride) -> Tensor:
         """Inputs that drift where A has not seen them swell the whitened slope, and the output's true move with it."""
-        if stride.control.sampling:
+        if stride.sampled:
             self._sampled_size.copy_(slope_size.nan_to_num(0, 0, 0))
         share = (_USUAL_SWELLING * self._sampled_size / slope_size).clamp_max_(1)
         return torch.where(share > 0, share, 1)
@@ -247,7 +247,7 @@ class ClosedForm(Rule):
         return weights.mul_(shares).add_(direction)
 
     def move(self, stride: Stride, share: float, head: AffineLayer | None) -> None:
-        """Move each layer's output by the radius times its reach, in root mean square."""
+        """Move each layer's output by up to the radius times its reach, in root mean square."""
         group, workspace = self.group, self._workspace
         if stride.feeding and not (self._from_rows or self.unmeasured):
             self._feed(stride, 0.0)
@@ -265,7 +265,7 @@ class ClosedForm(Rule):
             reach = reach * self.costates.share_seen.sqrt_()  # Or a few rows would make the whole table's move.
         torch.add(gradient, self._momentum, alpha=momentum, out=self._momentum)
         radius, bias_radius = (float(own["lr"]) * stride.radius * share for own in (group, self.bias_group))
-        if not (radius or bias_radius):
+        if not (radius or bias_radius or stride.sampled):  # What a sampled step finds limits later ones.
             return
         # Near a size of 1, no product leaves float32's range.
         slope = gradient.add_(self._momentum, alpha=momentum).div_(self._sizes.view(-1, 1, 1))
@@ -275,7 +275,7 @@ class ClosedForm(Rule):
             reach = reach * self._caution(self._sizes.view(-1, 1, 1) / lengths, stride)
         direction.mul_(lengths.mul_(reach))
         from_scratch = self.pace == 1 and not self.layout.tokens
-        if from_scratch and stride.control.sampling:
+        if from_scratch and stride.sampled:
             direction = self._restrained(direction, stride.control.progress)
         if from_scratch and head and is_due(stride) and self._from_rows:
             direction = self._shrunk(direction, head, radius, momentum, stride.control.progress)

@@ -75,7 +75,7 @@ def _hold_back(
         torch.fmin(stack.reach, allowed if measured else allowed.maximum(sizes[stack]), out=stack.reach)
     # Each layer's move adds to the prediction's.
     total = _sum_of_squares({stack: stack.reach * stack.gain for stack in norms}, reach.device, ranks)
-    gains = _sum_of_squares({stack: stack.gain for stack in norms}, reach.device, ranks)
+    gains = _sum_of_squares({stack: stack.gain * bool(stack.group["lr"]) for stack in norms}, reach.device, ranks)
     crowding = (total / (_LAYERS_AT_FULL_REACH * reach.square())).nan_to_num_(1).clamp_min_(1)
     for stack in norms:
         if measured:

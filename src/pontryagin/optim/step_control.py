@@ -126,6 +126,7 @@ class Stride(NamedTuple):
     clipping: float
     decaying: float  # What `weight_decay` is multiplied by, so that each batch of a pool has its full effect
     averaging: float  # The rate for this step's rows
+    sampled: bool  # Whether the moments and reaches were renewed for this step
     feeding: bool  # Whether gradients feed the moments, though the step is not sampled
     pushing: bool  # Whether the gradient has kept its direction for long
     control: Control  # As the readings left it
@@ -228,6 +229,7 @@ def steer(
         clipping=state.clipping(size),
         decaying=batches**0.5,
         averaging=_AVERAGING * batch,
+        sampled=readings is not None,
         feeding=not state.sampling and state.steps % _FEEDING_INTERVAL == 0,
         pushing=readings is not None and readings.agreement > _PUSHING,
         control=state,
