@@ -187,13 +187,14 @@ def test_freezing_a_layer_or_changing_the_dtype_in_mid_pool(pooling):
     assert torch.equal(model[0].weight, frozen)
 
 
-def test_a_move_that_comes_before_its_sampling_leaves_the_reaches_alone(pooling):
+def test_a_move_that_comes_before_its_sampling_leaves_the_reaches_alone(pooling, monkeypatch):
     model, optimizer = pooling
     batches = iter(noisy_batches(300, seed=2))
     while not (optimizer._control.sampling and optimizer._pool.waiting):
         train_on(model, optimizer, [next(batches)])
     reach = optimizer.state[model[-1].weight]["reach"].clone()
     model[1].weight.requires_grad_(False)
+    monkeypatch.setattr("pontryagin.optim.restraint._SHARE_OF_WEIGHTS", 1e-3)  # So that any restraint shows
     assert moves(model, optimizer, [next(batches)]) == [True]
     assert optimizer.state[model[-1].weight]["reach"] == reach
 
