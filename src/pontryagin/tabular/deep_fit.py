@@ -17,7 +17,7 @@ from pontryagin.tabular.trainer import Trainer
 from pontryagin.training.run import Run
 
 FEWEST_ROWS = 25
-_LR, _WEIGHT_DECAY = 0.028, 0.3
+_LR, _WEIGHT_DECAY = 0.07, 0.15
 _PACES = (4.0, 2.0, 8.0, 1.0, 6.0)  # Some tables want rough curves and some smooth, and a mix does best.
 _MOST_CURVES = 100
 _CHECKS, _PATIENCE = 40, 6
