@@ -135,7 +135,7 @@ def measure(name, options, last):
             contest.run(method, 1e-4, 2, 0)
     ours = [contest.result(OURS, DEFAULT_LR, steps, seed).test for seed in SEEDS]
     for peer, own in peers.items():
-        target = median(own["errors"])  # The search starts at half the steps, since all of them can overfit.
+        target = median(own["errors"])  # The search starts at half the steps, since a long run can overfit.
         own["needed"] = [contest.steps_to(target, OURS, DEFAULT_LR, seed, steps // 2, steps) for seed in SEEDS]
         if last == "clock":
             our_steps = math.ceil(min(median(own["needed"]), steps))
