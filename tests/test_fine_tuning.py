@@ -70,7 +70,9 @@ def first_move(build, trained, make=pt.FastEMSA):
         (nn.BatchNorm1d(128), True, 0.1),
     ],
 )
-def test_batch_norm_lets_trained_hidden_layers_take_longer_steps(norm, is_head, share):
+def test_batch_norm_lets_trained_hidden_layers_take_longer_steps(norm, is_head, share, monkeypatch):
+    monkeypatch.setattr("pontryagin.optim.restraint._LEAST_SHARE", 1)  # It would shorten the untrained step.
+
     def build(prepare):
         parts = {"norm": copy.deepcopy(norm), "watched": prepare(nn.Linear(128, 128))}
         head = nn.Identity() if is_head else nn.Sequential(nn.Linear(128, 4), nn.ZeroPad1d((0, 124)))
