@@ -104,6 +104,24 @@ def trained_before():
     return dense(model)
 
 
+def renewed_seldom():
+    """Wide, trained layers, whose factors sit out most samplings."""
+    model = mlp(width=330)[:5].append(nn.Linear(330, 1))
+    for layer in model[2:5:2]:
+        layer.weight.data += torch.randn(330) / 20
+    return *dense(model)[:2], *regression(512)
+
+
+def with_factors_at_rest(rank):
+    """The second rank has no rows for one of the wide layers."""
+    net, _, x, y = renewed_seldom()
+    model = Wired(lambda self, x: (self.net[:2] + self.net[4:] if rank else self.net)(x), net=net)
+    optimizer = pt.FastEMSA(model)
+    train(DistributedDataParallel(model, find_unused_parameters=True), optimizer, x, y, 8)
+    assert "at 1 sampling in" in str(optimizer.plan())
+    return flat(model)
+
+
 def trained_but_at_rest():
     """Only unused weights say that the model is trained, and frozen ones would outvote them."""
     torch.manual_seed(0)
@@ -126,6 +144,7 @@ SHARDED = {
     "gradients": lambda: dense(mlp(width=15)),
     "attention": language_model,
     "trained before": trained_before,
+    "renewed seldom": renewed_seldom,
     "trained but at rest": trained_but_at_rest,
     "tables alone": tables_alone,
     "an idle rank": lambda: dense(mlp()[:0].append(nn.Linear(4, 1))),
@@ -189,7 +208,7 @@ if __name__ == "__main__":
     results = {"emsa": sharing("emsa"), "adam": sharing("adam")}
     rank = dist.get_rank()
     results["fast-emsa"], results["ddp"] = sharing("fast-emsa"), own_data_and_faults(rank)
-    results["pooled"] = pooled(rank)
+    results["pooled"], results["resting"] = pooled(rank), with_factors_at_rest(rank)
     results["constrained"], results["in the loss"] = constrained(rank), weights_that_only_the_loss_uses()
     x = torch.arange(8.0)[:, None]
     seen = results["rows"] = []

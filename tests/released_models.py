@@ -40,6 +40,7 @@ METHODS = {
     "fast-emsa-mixed": (Mixed, lambda model: pt.FastEMSA(model, weight_decay=0.01)),
     "fast-emsa-constrained": (lambda: pt.constrain(hidden_layers(), SETS), pt.FastEMSA),
     "fast-emsa-constrained-4": (lambda: pt.constrain(hidden_layers(), SETS), pt.FastEMSA),
+    "fast-emsa-5": (Mixed, pt.FastEMSA),
     "emsa": (dense, pt.EMSA),
     "msa": (
         dense,

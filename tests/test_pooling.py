@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from problems import Wired, flat, mlp, noisy_batches, noisy_classifier, regression, train, train_on
+from problems import Wired, flat, mlp, noisy_batches, noisy_classifier, regression, tensors_in, train, train_on
 from torch import nn
 
 import pontryagin as pt
@@ -254,3 +254,24 @@ def test_a_likelihood_whose_variances_shrink_is_not_taken_for_harm():
         trusts.append(optimizer._control.trust)
     assert min(trusts[20:]) > 0.01
     assert model(x)[:, 1].exp().median().item() == pytest.approx(0.05, rel=0.25)
+
+
+def test_a_layer_that_is_constrained_as_a_pool_breaks_waits_for_a_sampling():
+    model, batches = noisy_classifier(), iter(noisy_batches(400))
+    optimizer = pt.FastEMSA(model)
+    while not (optimizer._control.sampling and optimizer._pool.waiting):
+        train_on(model, optimizer, [next(batches)])
+    model[3].bias.requires_grad_(False)
+    before = pt.constrain(model, {"0": pt.Box(-9, 9)})[0].weight.clone()
+    train_on(model, optimizer, [next(batches)])
+    assert torch.equal(model[0].weight, before)
+    train_on(model, optimizer, [next(batches) for _ in range(4)])
+    assert not torch.equal(model[0].weight, before)
+
+
+def test_the_plan_counts_the_pool():
+    model = noisy_classifier()
+    train_on(model, optimizer := pt.FastEMSA(model), noisy_batches(150))
+    states, pool = optimizer.state_dict()["state"], sum(parameter.nbytes for parameter in model.parameters())
+    assert optimizer.diagnostics["batches"] > 1
+    assert optimizer.plan().state_bytes == sum(tensor.nbytes for tensor in tensors_in(states)) + pool

@@ -31,7 +31,7 @@ def table(tmp_path):
 def test_two_ranks(tmp_path, float64):
     subprocess.run([*TORCHRUN, Path(__file__).with_name("rank_program.py"), tmp_path], check=True, timeout=240)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    for name in ("emsa", "adam", "fast-emsa", "ddp", "pooled", "constrained"):
+    for name in ("emsa", "adam", "fast-emsa", "ddp", "pooled", "resting", "constrained"):
         assert torch.equal(first[name], second[name]), name
     for name, tolerance in (("emsa", 1e-7), ("adam", 1e-7), ("fast-emsa", 0.02)):
         torch.testing.assert_close(first[name], sharing(name), rtol=0, atol=tolerance)
@@ -43,8 +43,10 @@ def test_two_ranks(tmp_path, float64):
     assert "same model and batches" in first["unequal"]
     for case in SHARDED:
         whole, halves = in_shards(case), (first["fsdp"][case], second["fsdp"][case])
+        # Rounding picks the faintest directions of a low-rank factor. Without its rests the weights differ by 0.2.
+        tolerance = 1e-3 if case == "renewed seldom" else 1e-8
         torch.testing.assert_close(
-            halves[0]["weights"], whole["weights"], rtol=0, atol=1e-8, msg=f"{case}: {{}}".format
+            halves[0]["weights"], whole["weights"], rtol=0, atol=tolerance, msg=f"{case}: {{}}".format
         )
         assert sorted(halves[0]["held"] + halves[1]["held"]) == sorted(whole["held"]), case
         assert bool(halves[1]["held"]) == (case != "an idle rank")

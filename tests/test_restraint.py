@@ -97,8 +97,8 @@ def test_a_sampling_at_a_rate_of_zero_still_limits_the_steps_after_it():
 
 
 def test_a_precise_fit_is_free_to_make_large_moves():
-    move, weights, one = torch.full((1, 64, 64), 5.0), torch.ones(1, 64, 64), torch.ones(1, 1, 1)
-    shares = [restraint(move, weights, one, (64 * one, 64 * one), progress).item() for progress in (1, 0.01)]
+    one = torch.ones(1, 1, 1)
+    shares = [restraint(5 * 64 * one, 64 * one, one, (64 * one, 64 * one), progress).item() for progress in (1, 0.01)]
     assert shares == pytest.approx([0.8 / 5, 1])
 
 

@@ -18,7 +18,7 @@ def test_it_takes_back_what_a_random_walk_adds(momentum):
     for step in range(moves):
         move = velocity.mul_(momentum).add_(torch.randn_like(start)) * (1 - momentum**2) ** 0.5
         if step % 5 == 0:
-            shrunk *= 1 - radius * shrinkage(move, shrunk, inputs, radius, momentum, progress=0)
+            shrunk *= 1 - radius * shrinkage(move.norm(), shrunk.norm(), 0, inputs, radius, momentum, progress=0)
         free += radius * move
         shrunk += radius * move
     assert abs(shrunk.norm() - start.norm()) < 0.15 * (free.norm() - start.norm())
@@ -77,3 +77,17 @@ def test_a_smooth_fit_with_more_weights_than_rows_does_better_on_new_rows(monkey
     shrunk = error()
     monkeypatch.setattr("pontryagin.optim.closed_form.is_due", lambda _: False)
     assert shrunk < 0.7 * error()
+
+
+def test_a_layer_stops_shrinking_at_half_its_first_size(monkeypatch):
+    def kept():
+        """A fit so nearly linear that the layer has no need to grow, under a head that can make up for any scale."""
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 1)), regression(inputs=8)[0]
+        before = model[0].weight.norm().item()
+        train(model, pt.FastEMSA(model, lr=0.2), x, x[:, :1] + x[:, 1:2] ** 2 / 5, 400)
+        return model[0].weight.norm().item() / before
+
+    assert kept() > 0.35
+    monkeypatch.setattr("pontryagin.optim.shrinkage._LEAST_SIZE", 0)
+    assert kept() < 0.3

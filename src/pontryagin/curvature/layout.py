@@ -1,9 +1,10 @@
-"""Which kind of factor each side of a weight gets, by counting operations and entries."""
+"""Which kind of factor each side of a weight gets, and how often it is renewed, by counting operations and entries."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from pontryagin.control.layers import AffineLayer
+from pontryagin.control.rows import most_rows
 
 USUAL_ROWS = 256  # Assumed for a layer that no hook has seen
 _DIAGONAL_ABOVE = 8192
@@ -17,6 +18,8 @@ _WIDE_INPUTS = 160
 _OPERATIONS_OF_A_STACK = 3e6  # They take as long as the calls that step one more stack.
 _OPERATIONS_OF_CALLS = 3e7  # They take as long as the calls in a small network's step, or in its passes.
 _OPERATIONS_OF_TRAFFIC = 500  # They take as long as a step's reads and writes for one entry.
+_DENSE_INVERSION, _LOW_RANK_INVERSION = 10, 36  # They take as long as so many times n³ and n·k² operations of products.
+_SAMPLINGS_TO_A_RENEWAL = 1.7  # Where a renewal costs as much as a step, and the ageing is 1
 _ALIGNMENT = 16  # A low-rank update of rows that start on cache lines takes a quarter of the time.
 
 
@@ -46,6 +49,11 @@ class Side(NamedTuple):
         """For each entry of the weight, to apply the inverse."""
         return 4 * self.rank + 1 if self.rank else 2 * self.size
 
+    def renewal(self, rows: int) -> int:
+        """The operations to measure the moment on so many rows, and to invert it."""
+        inversion = _LOW_RANK_INVERSION * self.rank**2 if self.rank else _DENSE_INVERSION * self.size**2
+        return self.padded * (rows * self.operations + inversion)
+
     def __str__(self) -> str:
         if self.blocks == 1:
             return f"{self.width} at rank {self.rank}" if self.rank else f"{self.width}"
@@ -67,6 +75,15 @@ class Layout(NamedTuple):
     def operations(self) -> int:
         """To apply both inverses."""
         return self.entries * (self.inputs.operations + self.outputs.operations)
+
+    @property
+    def move(self) -> int:
+        """The operations that take as long as a move."""
+        return self.operations + _OPERATIONS_OF_TRAFFIC * self.entries
+
+    @property
+    def low_rank(self) -> bool:
+        return bool(self.inputs.rank or self.outputs.rank)
 
     @property
     def wide(self) -> bool:
@@ -99,8 +116,21 @@ def layout_of(layer: AffineLayer, biased: bool, rows: int = USUAL_ROWS) -> Layou
 
 def dearness(layouts: Iterable[Layout], uses: int) -> float:
     """The cost of a step over that of a batch's passes, in which an entry of a weight meets a row `uses` times."""
-    step = sum(own.operations + _OPERATIONS_OF_TRAFFIC * own.entries for own in layouts)
-    return (_OPERATIONS_OF_CALLS + step) / (_OPERATIONS_OF_CALLS + 6 * uses)
+    return (_OPERATIONS_OF_CALLS + sum(own.move for own in layouts)) / (_OPERATIONS_OF_CALLS + 6 * uses)
+
+
+def samplings_to_a_renewal(layout: Layout, rows: int, ageing: float, trained_share: float) -> int:
+    """Renewing on every n-th costs in proportion to 1/n, and staleness to n times `ageing`, so the best n is a root.
+
+    Only `trained_share` of the model's entries move, and passes through the rest make a renewal cheaper beside a step.
+    """
+    if not layout.low_rank:  # Exact factors give a precise step, which loses more to staleness than a rest saves.
+        return 1
+    sides = layout.inputs, layout.outputs
+    kept = min(rows, most_rows(layout.groups * sum(side.width for side in sides)))
+    renewal = layout.groups * sum(side.renewal(kept) for side in sides)
+    step = _OPERATIONS_OF_CALLS + layout.move + 6 * rows * layout.entries / trained_share
+    return max(1, int(_SAMPLINGS_TO_A_RENEWAL * (renewal / (step * ageing)) ** 0.5))
 
 
 def frame_of(layouts: Iterable[Layout]) -> Layout:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pontryagin.control.joining import padded_to
+from pontryagin.control.layers import AffineLayer
 from pontryagin.control.rows import Sample
 from pontryagin.curvature.factor import Factor, tiny
 
@@ -20,9 +21,15 @@ class Sides(NamedTuple):
 
 
 class Moments(NamedTuple):
+    """A and G are empty for a layer whose factors are not being renewed."""
+
     inputs: Tensor  # A
     costates: Tensor  # G, up to a factor
     gain: Tensor  # The size of the costates over that of the last layer's
+    rows: int
+
+
+Wanted = dict[AffineLayer, Sides | None]  # The layers to measure, with None where only the gain is needed
 
 
 def _gram(rows: Tensor, factor: Factor) -> Tensor:
@@ -30,11 +37,8 @@ def _gram(rows: Tensor, factor: Factor) -> Tensor:
     return factor.outer(columns, columns)
 
 
-def measure(sample: Sample, sides: Sides, last_size: Tensor) -> Moments:
-    """Several uses of a weight add up in G, and each counts in A by its share of G's trace.
-
-    `last_size` is the `Sample.size` of the last layer.
-    """
+def _moments(sample: Sample, sides: Sides) -> tuple[Tensor, Tensor]:
+    """Several uses of a weight add up in G, and each counts in A by its share of G's trace."""
     uses = sample.uses
     largest = [rows.costates.abs().amax() for rows in uses]
     scale = (largest[0] if len(uses) == 1 else torch.stack(largest).amax()).clamp_min(tiny(largest[0]))
@@ -43,9 +47,14 @@ def measure(sample: Sample, sides: Sides, last_size: Tensor) -> Moments:
         a = F.pad(rows.inputs, (0, 1), value=float(rows is sample.calls)) if sides.biased else rows.inputs
         inputs.append(_gram(a, sides.inputs).div_(len(a)))
         costates.append(_gram(rows.costates / scale, sides.costates).mul_(rows.count / len(rows.keys)))
-    traces = torch.stack([sides.costates.diagonal(own).sum() for own in costates])
-    gain = (traces.sum().sqrt_() * (scale / last_size.to(scale))).nan_to_num_(0, 0, 0)
     if len(uses) == 1:
-        return Moments(inputs[0], costates[0], gain)
-    shares = traces + tiny(traces)
-    return Moments(torch.tensordot(shares / shares.sum(), torch.stack(inputs), 1), torch.stack(costates).sum(0), gain)
+        return inputs[0], costates[0]
+    shares = torch.stack([sides.costates.diagonal(own).sum() for own in costates]).add_(tiny(scale))
+    return torch.tensordot(shares / shares.sum(), torch.stack(inputs), 1), torch.stack(costates).sum(0)
+
+
+def measure(sample: Sample, sides: Sides | None, last_size: Tensor) -> Moments:
+    """`last_size` is the `Sample.size` of the last layer."""
+    size = sample.size
+    inputs, costates = _moments(sample, sides) if sides else (size.new_empty(0),) * 2
+    return Moments(inputs, costates, (size / last_size.to(size)).nan_to_num_(0, 0, 0), sample.count)

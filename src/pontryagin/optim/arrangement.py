@@ -29,6 +29,12 @@ def _in_stacks(weights: list[Tensor]) -> list[list[Tensor]]:
     return [weights[start : start + most] for start in range(0, len(weights), most)]
 
 
+def _trained_share(model: nn.Module) -> float:
+    weights = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    return trained / sum(weight.numel() for weight in weights) if trained else 1.0
+
+
 class Arrangement:
     """`rules` cover the parameters that have a gradient now. One that has state keeps that state's rule and blocks."""
 
@@ -49,6 +55,7 @@ class Arrangement:
         self._made_for: list[Any] | None = None
         self._constrained: list[AffineLayer] = []
         self._biases: list[Tensor] = []
+        self._trained_share = 1.0
 
     @property
     def closed_forms(self) -> list[ClosedForm]:
@@ -135,6 +142,7 @@ class Arrangement:
             shared = id(self._groups[weight]), weight.dtype, weight.device
             alike.setdefault((*shared, *self._prepare(weight, states, joining.get(weight, 1.0))), []).append(weight)
         self._constrained = list(filter(set_of, self.watched))
+        self._trained_share = _trained_share(self.model)
         scratches: Scratches = {}
         self.rules = [rule for weights in alike.values() for rule in self._rules_for(weights, states, scratches)]
         kinds = self.moving.values()
@@ -176,6 +184,5 @@ class Arrangement:
             for positions in share_frames([*layouts.values()]):
                 for weights in _in_stacks([alike[position] for position in positions]):
                     layers, own = [self._layers[w] for w in weights], [states[w] for w in weights]
-                    yield ClosedForm(
-                        layers, frame_of(layouts[w] for w in weights), own, group, self._bias_group(kind), scratches
-                    )
+                    frame = frame_of(layouts[w] for w in weights)
+                    yield ClosedForm(layers, frame, own, group, self._bias_group(kind), scratches, self._trained_share)

@@ -10,8 +10,8 @@ from torch import Tensor
 from pontryagin.control.joining import padded_to, together
 from pontryagin.control.layers import AffineLayer, working_dtype
 from pontryagin.curvature.factor import tiny
-from pontryagin.curvature.layout import Layout
-from pontryagin.curvature.moments import Moments, Sides
+from pontryagin.curvature.layout import USUAL_ROWS, Layout, samplings_to_a_renewal
+from pontryagin.curvature.moments import Moments, Sides, Wanted
 from pontryagin.curvature.tokens import Tokens
 from pontryagin.maximisers.closed_form import maximise
 from pontryagin.optim.closed_form_state import factors_in
@@ -32,6 +32,10 @@ _INPUT_RANGE = 10.0  # How far from 1 the mean squared input may be put, where o
 _FACTORISATION_ATTEMPTS = 7
 _USUAL_SWELLING = 1.3
 _SLOT_FIGURES = ("output_size", "reach", "gain", "scale")
+
+
+def _norm(slots: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(slots, dim=(1, 2), keepdim=True)
 
 
 def _gains_by_spectral_norm(layer: AffineLayer, biased: bool) -> bool:
@@ -66,9 +70,10 @@ class ClosedForm(Rule):
         group: Group,
         bias_group: Group,
         scratches: Scratches,
+        trained_share: float,
     ) -> None:
         super().__init__([layer.weight for layer in layers], states, group)
-        self.layers, self.layout, self.bias_group = layers, layout, bias_group
+        self.layers, self.layout, self.bias_group, self._trained_share = layers, layout, bias_group, trained_share
         self.slots, dtype = len(layers) * layout.groups, working_dtype(layers[0].weight).to_real()
         names = [name for name, value in states[0].items() if torch.is_tensor(value)]
         # Laid out as the weights are, since a copy that transposes is ten times slower.
@@ -76,7 +81,7 @@ class ClosedForm(Rule):
         stacked = {name: self._stack(name, dtype, by_columns.get(name, False)).flatten(0, 1) for name in names}
         self._momentum, self.pace = stacked["momentum"], states[0]["pace"]
         self.first_size, self.reach, self.gain, self.scale = (stacked[name] for name in _SLOT_FIGURES)
-        self._sampled_size = stacked["slope_size"]
+        self._sampled_size, self._first_norm = stacked["slope_size"], stacked["first_norm"]
         widths = [layer.inputs + layout.biased for layer in layers], [layer.outputs for layer in layers]
         self._input_widths, self.output_widths = (self._per_slot(own)[..., None] for own in widths)
         uneven = tuple(self._per_slot(own) if len(set(own)) > 1 else None for own in widths)
@@ -85,10 +90,16 @@ class ClosedForm(Rule):
         gainful = [_gains_by_spectral_norm(layer, layout.biased) for layer in layers]
         self._gainful = self._per_slot(gainful)[..., None] if any(gainful) else None
         self.head: Head | None = None  # Set with the reaches, and read only on that step
+        self.renewed, self.interval = False, 1  # At the latest sampling, and the samplings from one renewal to the next
         self._workspace = Workspace(layers, layout.biased, self._momentum, scratches)
 
-    def sides(self) -> dict[AffineLayer, Sides]:
-        return self._sides
+    @property
+    def _resting(self) -> bool:
+        """Whether the factors sit out the next sampling."""
+        return all(state["rest"] for state in self.states)
+
+    def sides(self) -> Wanted:
+        return dict.fromkeys(self._sides) if self._resting else {**self._sides}
 
     def gather(self, gradient_of: Gradients) -> Tensor:
         gradient = self._workspace.fresh_gradient(gradient_of)
@@ -114,8 +125,7 @@ class ClosedForm(Rule):
         """Of each slot's momentum and gradient, as (2, slots), with no square that could leave float32's range."""
         unit, spare = self._sizes.view(-1, 1, 1).clamp_min(tiny(self._sizes)), self._workspace.buffers[1]
         parts = self._momentum, self._workspace.gradient(keep=True)
-        sizes = [torch.linalg.vector_norm(torch.div(part, unit, out=spare), dim=(1, 2)) for part in parts]
-        return torch.stack(sizes) * unit.flatten()
+        return torch.stack([_norm(torch.div(part, unit, out=spare)) for part in parts]).mul_(unit).flatten(1)
 
     @property
     def unmeasured(self) -> bool:
@@ -184,6 +194,24 @@ class ClosedForm(Rule):
         self.inputs.absorb(inputs.mul_(size), rates)
 
     def absorb(self, measured: dict[AffineLayer, Moments], stride: Stride) -> None:
+        rows = max(measured[layer].rows if layer in measured else USUAL_ROWS for layer in self.layers)
+        ageing = min(1, self.pace) / stride.damping  # Heavy damping hides what a stale moment has missed.
+        self.interval = samplings_to_a_renewal(self.layout, rows, ageing, self._trained_share)
+        self.renewed = not self._resting
+        # A low-rank factor takes a few renewals to find its directions.
+        most = stride.control.steps if self.renewed else min(state["rest"] for state in self.states) - 1
+        for state in self.states:
+            state["rest"] = min(most, self.interval - 1)
+        if self.renewed:
+            self._renew(measured, stride)
+
+    def hold_head(self, head: Head) -> None:
+        """Its errors go straight into the prediction, so its factors never rest."""
+        self.head, self.interval = head, 1
+        for state in self.states:
+            state["rest"] = 0
+
+    def _renew(self, measured: dict[AffineLayer, Moments], stride: Stride) -> None:
         if any(fresh := [layer in measured for layer in self.layers]):
             rates = self._rates("samplings", [stride.averaging * seen for seen in fresh])
             kept = [(state["input_moment"], state["costate_moment"]) for state in self.states]
@@ -195,7 +223,7 @@ class ClosedForm(Rule):
             self.inputs.absorb(inputs, rates)
             self.costates.absorb(self.costates.unit(costates), rates)
         # A wide layer is spared the mix, which costs more than a step.
-        mix = _MIX if stride.control.steps and not (self.layout.inputs.rank or self.layout.outputs.rank) else 0.0
+        mix = _MIX if stride.control.steps and not self.layout.low_rank else 0.0
         if mix or not self._from_rows:
             self._feed(stride, mix)
 
@@ -216,7 +244,7 @@ class ClosedForm(Rule):
 
     def _caution(self, slope_size: Tensor, stride: Stride) -> Tensor:
         """Inputs that drift where A has not seen them swell the whitened slope, and the output's true move with it."""
-        if stride.sampled:
+        if stride.sampled and self.renewed:
             self._sampled_size.copy_(slope_size.nan_to_num(0, 0, 0))
         share = (_USUAL_SWELLING * self._sampled_size / slope_size).clamp_max_(1)
         return torch.where(share > 0, share, 1)
@@ -231,7 +259,8 @@ class ClosedForm(Rule):
         """The direction, shortened where it is large beside the weights. The reach keeps that cut."""
         direction = self._workspace.buffers[1].copy_(direction)
         weights = self._workspace.weights()
-        shares = restraint(direction, weights, self.reach, (self._input_widths, self.output_widths), progress)
+        widths = self._input_widths, self.output_widths
+        shares = restraint(_norm(direction), _norm(weights), self.reach, widths, progress)
         if self.head:
             shares[self.head.slots] = 1
         self.reach.mul_(shares)
@@ -241,7 +270,9 @@ class ClosedForm(Rule):
         """The direction, with a pull toward zero on the weights of all but the head."""
         direction = self._workspace.buffers[1].copy_(direction)
         weights = self._workspace.weights(biases=False)
-        shares = shrinkage(direction, weights, self._input_widths - int(self.layout.biased), *settings)
+        size, inputs = _norm(weights), self._input_widths - int(self.layout.biased)
+        torch.where(self._first_norm == 0, size, self._first_norm, out=self._first_norm)
+        shares = shrinkage(_norm(direction), size, self._first_norm, inputs, *settings)
         if head in self.layers:
             shares[self.slots_of(head)] = 0
         return weights.mul_(shares).add_(direction)
@@ -287,8 +318,8 @@ class ClosedForm(Rule):
 
 
 def factorise_all(stacks: list[ClosedForm], stride: Stride) -> int:
-    """Invert every moment, with ten times the damping after each failure. Gives how many stacks still fail."""
-    waiting = {stack: stack.dampings(stride) for stack in stacks}
+    """Invert the renewed moments, with ten times the damping after each failure. Gives how many stacks still fail."""
+    waiting = {stack: stack.dampings(stride) for stack in stacks if stack.renewed}
     for _ in range(_FACTORISATION_ATTEMPTS):
         if not waiting:
             break

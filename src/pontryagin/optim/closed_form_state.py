@@ -27,6 +27,7 @@ def new_closed_form_state(layout: Layout, dtype: torch.dtype, device: torch.devi
     return {
         "samplings": 0,
         "feedings": 0,
+        "rest": 0,  # Samplings that its factors have yet to sit out
         "biased": layout.biased,
         "pace": pace,
         **({"token_steps": 0} if layout.tokens else {}),
@@ -34,6 +35,7 @@ def new_closed_form_state(layout: Layout, dtype: torch.dtype, device: torch.devi
         "output_size": figure,
         "gain": figure.clone(),
         "slope_size": figure.clone(),
+        "first_norm": figure.clone(),
         "scale": figure + 1,
         "reach": figure + _UNMEASURED_REACH,
         **identity_factor("input", layout.inputs, layout.groups, figure),

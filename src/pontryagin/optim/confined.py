@@ -10,7 +10,7 @@ from torch.linalg import vector_norm
 from pontryagin.control.layers import AffineLayer, working_dtype
 from pontryagin.curvature.factor import tiny
 from pontryagin.curvature.layout import Layout, Side
-from pontryagin.curvature.moments import Moments, Sides
+from pontryagin.curvature.moments import Moments, Sides, Wanted
 from pontryagin.maximisers.sets import WeightSet
 from pontryagin.maximisers.within_set import choose, contest
 from pontryagin.models.constraints import codes_of, scale_of, set_of
@@ -98,7 +98,7 @@ class Confined(Rule):
     def unmeasured(self) -> bool:
         return not self.state["met"]
 
-    def sides(self) -> dict[AffineLayer, Sides]:
+    def sides(self) -> Wanted:
         return {self.layer: self._sides}
 
     def gather(self, gradient_of: Gradients) -> Tensor:
@@ -119,7 +119,7 @@ class Confined(Rule):
     def move(self, stride: Stride, share: float, head: AffineLayer | None) -> None:
         state, gradient = self.state, self._gradient
         del self._gradient
-        if self.unmeasured and not stride.control.sampling:
+        if self.unmeasured and not stride.sampled:
             return
         if stride.clipping < 1:
             gradient, self._row_sizes = gradient * stride.clipping, self._row_sizes * stride.clipping

@@ -127,7 +127,7 @@ class FastEMSA(AttachedOptimizer):
     def plan(self) -> Plan:
         """Each parameter's rule, the reason for it, and its bytes of state. Before the first step it is a forecast."""
         with self._ranks.standing_in(self):
-            return plan_of(self._arrangement, self.param_groups, self.state)
+            return plan_of(self._arrangement, self.param_groups, self.state, self._pool)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None

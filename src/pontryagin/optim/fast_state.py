@@ -14,7 +14,7 @@ from pontryagin.optim.rule import FOLDED_BIAS, State
 from pontryagin.optim.saved import KEY, progress_of
 from pontryagin.optim.step_control import Control
 
-VERSION = 5
+VERSION = 6
 _CAUTION = 0.5
 
 
@@ -41,6 +41,8 @@ def saved_progress(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any
     if progress["version"] < 5:
         saved["state"] = {number: _confined_from_version_4(state) for number, state in saved["state"].items()}
         progress["pool"] = None
+    if progress["version"] < 6:
+        saved["state"] = {number: _from_version_5(state) for number, state in saved["state"].items()}
     fields: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in progress["control"].items()
     }
@@ -72,6 +74,10 @@ def _confined_from_version_4(state: State) -> State:
     new = new_confined_state(state["slope"].shape, state["slope"].device, state.get("pace", 1.0))
     new["input_moment"] *= state["inputs"].diagonal(dim1=1, dim2=2).mean()
     return new
+
+
+def _from_version_5(state: State) -> State:
+    return state | {"rest": 0, "first_norm": torch.zeros_like(state["reach"])} if "momentum" in state else state
 
 
 def _fits(state: State, parameter: Tensor) -> bool:

@@ -11,6 +11,7 @@ from pontryagin.optim.arrangement import Arrangement, States
 from pontryagin.optim.closed_form_state import new_closed_form_state
 from pontryagin.optim.confined import new_confined_state
 from pontryagin.optim.diagonal import Role, new_diagonal_state
+from pontryagin.optim.pool import Pool
 from pontryagin.optim.rule import Group, State
 
 _NOWHERE = torch.device("meta")
@@ -58,11 +59,12 @@ def _describe(weight: Tensor, kind: AffineLayer | Role, arrangement: Arrangement
     source = "rows" if states.get(weight, {}).get("samplings", bool(kind.modules)) else "gradients"
     state = new_closed_form_state(layout, working_dtype(weight).to_real(), _NOWHERE)
     outputs = f"{layout.outputs.width} tokens" if layout.tokens else f"outputs {layout.outputs}"
-    source += tuned
+    interval = next((stack.interval for stack in arrangement.closed_forms if kind in stack.layers), 1)
+    source += f" at 1 sampling in {interval}" * (interval > 1) + tuned
     return "closed form", f"inputs {layout.inputs}, {outputs}, from {source}", _bytes(state, weight), layout.operations
 
 
-def plan_of(arrangement: Arrangement, groups: list[Group], states: States) -> Plan:
+def plan_of(arrangement: Arrangement, groups: list[Group], states: States, pool: Pool) -> Plan:
     listed = [parameter for group in groups for parameter in group["params"]]
     trained = dict.fromkeys(parameter for parameter in arrangement.survey(groups, states) if parameter.requires_grad)
     kinds = arrangement.assign(list(trained), states)
@@ -80,5 +82,6 @@ def plan_of(arrangement: Arrangement, groups: list[Group], states: States) -> Pl
         else:
             reason = "not in params" if parameter.requires_grad else "needs no gradient"
             rule = "frozen", reason if parameter.numel() else "empty", 0
-        plan.append(PlanEntry(name, tuple(parameter.shape), *rule))
+        entry = PlanEntry(name, tuple(parameter.shape), *rule)
+        plan.append(entry._replace(state_bytes=entry.state_bytes + pool.bytes_for(parameter)))
     return plan

@@ -54,6 +54,9 @@ class Pool:
     def gradient_of(self, parameter: Tensor) -> Tensor:
         return self._means[parameter] if parameter in self._means else torch.zeros_like(parameter)
 
+    def bytes_for(self, parameter: Tensor) -> int:
+        return self._means[parameter].nbytes if parameter in self._means else 0
+
     def add(self, share: float) -> bool:
         """Average in `.grad` if it is finite, and say whether it was."""
         gradients = [*map(dense_gradient, self._parameters)]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pontryagin.control.layers import AffineLayer
 from pontryagin.control.recorder import Recorder
-from pontryagin.curvature.moments import Moments, Sides, measure
+from pontryagin.curvature.moments import Moments, Wanted, measure
 from pontryagin.models.constraints import set_of
 from pontryagin.optim.arrangement import Arrangement
 from pontryagin.optim.checks import check_not_sharded
@@ -99,7 +99,7 @@ class Ranks:
         samples = recorder.ledger.samples
         return [samples[layer].count if layer in samples else 0 for layer in layers]
 
-    def sampling(self, recorder: Recorder, sides: dict[AffineLayer, Sides]) -> Sampling | None:
+    def sampling(self, recorder: Recorder, sides: Wanted) -> Sampling | None:
         ledger, last = recorder.ledger, recorder.choose_head()
         now = ledger.witness(ledger.last_layer) if ledger.last_layer else None
         if last is None or now is None or ledger.witnessed is None:

@@ -82,7 +82,7 @@ def _hold_back(
             stack.reach.mul_(crowding.rsqrt().to(stack.reach.device))
     if owner:
         owner.reach[slots] = reach / max(1, owner.pace)
-        owner.head = Head(slots, _head_damping(owner.inputs.mean_diagonal[slots], gains))
+        owner.hold_head(Head(slots, _head_damping(owner.inputs.mean_diagonal[slots], gains)))
 
 
 def set_reaches(norms: Norms, measured: Measured, last: AffineLayer | None, stride: Stride, ranks: Ranks) -> None:

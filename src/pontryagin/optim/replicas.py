@@ -5,9 +5,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pontryagin.control.joining import together
-from pontryagin.control.layers import AffineLayer
+from pontryagin.control.layers import AffineLayer, working_dtype
 from pontryagin.control.recorder import Recorder
-from pontryagin.curvature.moments import Moments, Sides, measure
+from pontryagin.curvature.moments import Moments, Wanted, measure
 from pontryagin.optim.ranks import Ranks, Sampling, all_gather
 
 
@@ -32,7 +32,7 @@ class Replicas(Ranks):
     def from_every_rank(self, numbers: Tensor) -> Tensor:
         return all_gather(numbers, self._group)
 
-    def sampling(self, recorder: Recorder, sides: dict[AffineLayer, Sides]) -> Sampling | None:
+    def sampling(self, recorder: Recorder, sides: Wanted) -> Sampling | None:
         """`sides` covers the layers with a gradient, which DDP makes the same on every rank."""
         if not (layers := list(sides)):
             return None
@@ -46,15 +46,19 @@ class Replicas(Ranks):
         assert now is not None
         before = ledger.witnessed if last is ledger.last_layer and ledger.witnessed is not None else now
         size = ledger.samples[own_head].size if own_head else now.new_zeros(())
-        shares = {layer: count / total for layer, count, total in zip(layers, counts, totals, strict=True) if total}
+        seen = [(layer, count, total) for layer, count, total in zip(layers, counts, totals, strict=True) if total]
         parts = [before / self._group.size()]
-        for layer, share in shares.items():
+        for layer, count, total in seen:
             own = sides[layer]
-            if share:
-                inputs, costates, gain = measure(ledger.samples[layer], own, size)
-                parts += [inputs * share, own.costates.unit(costates) * share, gain * share]
+            if count:
+                inputs, costates, gain, _ = measure(ledger.samples[layer], own, size)
+                costates = own.costates.unit(costates) if own else costates
+                parts += [part * (count / total) for part in (inputs, costates, gain)]
             else:
-                parts += map(own.inputs.moment.new_zeros, (own.inputs.moment.shape, own.costates.moment.shape, ()))
+                shapes = (own.inputs.moment.shape, own.costates.moment.shape) if own else (0, 0)
+                like = layer.weight.new_empty(0, dtype=working_dtype(layer.weight))
+                parts += map(like.new_zeros, (*shapes, ()))
         before, *pooled = self._summed(parts, device)
-        moments = {layer: Moments(*pooled[3 * i : 3 * i + 3]) for i, layer in enumerate(shares)}
+        each = map(Moments, pooled[::3], pooled[1::3], pooled[2::3], (total for _, _, total in seen))
+        moments = dict(zip((layer for layer, _, _ in seen), each, strict=True))
         return Sampling(moments, last, totals[position], (before, now), recorder.follows_derivatives)

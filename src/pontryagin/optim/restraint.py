@@ -13,13 +13,13 @@ _USUAL_ROW = 3**-0.5  # The length that PyTorch draws. A layer that starts small
 _LEAST_SHARE = 0.1  # So that a layer with tiny inputs soon has the weights that they need
 
 
-def restraint(move: Tensor, weights: Tensor, reach: Tensor, widths: tuple[Tensor, Tensor], progress: float) -> Tensor:
+def restraint(step: Tensor, size: Tensor, reach: Tensor, widths: tuple[Tensor, Tensor], progress: float) -> Tensor:
     """The share of each slot's move to take, as (slots, 1, 1).
 
-    `move` is for a radius of 1, `reach` is over all outputs together, and `widths` count the inputs and the outputs.
+    `step` is the norm of the move for a radius of 1, and `size` that of the weights. `reach` is over all outputs
+    together, and `widths` count the inputs and the outputs.
     """
-    step, size = (torch.linalg.vector_norm(own, dim=(1, 2), keepdim=True) for own in (move, weights))
     root = widths[1].sqrt()
     leeway = (_NARROW / torch.minimum(*widths)).clamp_min_(1) * (reach / root).clamp_min_(1)
-    allowed = size.clamp_min_(_USUAL_ROW * root).mul_(leeway).mul_(_SHARE_OF_WEIGHTS / progress**0.5)
+    allowed = size.clamp_min(_USUAL_ROW * root).mul_(leeway).mul_(_SHARE_OF_WEIGHTS / progress**0.5)
     return allowed.div_(step).nan_to_num_(1).clamp_(_LEAST_SHARE, 1)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pontryagin.control.joining import padded_to
 from pontryagin.control.layers import AffineLayer
-from pontryagin.curvature.moments import Moments, Sides
+from pontryagin.curvature.moments import Moments, Wanted
 from pontryagin.optim.step_control import Stride
 
 Group = dict[str, Any]
@@ -58,7 +58,7 @@ class Rule(ABC):
         """Whether it needs moments, and has yet to meet a sampled step."""
         return False
 
-    def sides(self) -> dict[AffineLayer, Sides]:
+    def sides(self) -> Wanted:
         """The factors that rows are to be measured for."""
         return {}
 

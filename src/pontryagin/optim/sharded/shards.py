@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pontryagin.control.layers import AffineLayer
 from pontryagin.control.recorder import Recorder
-from pontryagin.curvature.moments import Moments, Sides, measure
+from pontryagin.curvature.moments import Moments, Wanted, measure
 from pontryagin.optim.arrangement import Arrangement
 from pontryagin.optim.ranks import Ranks, Sampling
 from pontryagin.optim.rule import Rule
@@ -69,14 +69,15 @@ class Shards(Ranks):
     def lengths(self, vectors: list[list[float]]) -> list[float]:
         return super().lengths(self._post.gather(super().lengths(vectors)).T.tolist())
 
-    def sampling(self, recorder: Recorder, sides: dict[AffineLayer, Sides]) -> Sampling | None:
+    def sampling(self, recorder: Recorder, sides: Wanted) -> Sampling | None:
         if (last := self._head) is None:
             return None
         ledger = self._recorder.ledger
         figures = (sample.count, sample.size) if (sample := ledger.samples.get(last)) else (0, 0)
         rows, size, before, now = self.sum_each([*figures, *ledger.sizes_then_and_now()])
         # An entry for the head on every rank, since the reaches ask whether any layer was measured.
-        moments = {last: Moments(*[size.new_empty(0)] * 3)}
+        empty = size.new_empty(0)
+        moments = {last: Moments(empty, empty, empty, int(rows))}
         moments |= {own: measure(ledger.samples[own], sides[own], size) for own in sides if own in ledger.samples}
         return Sampling(moments, last, int(rows), (before, now), derivatives=False)
 
