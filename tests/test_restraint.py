@@ -113,5 +113,5 @@ def sine_networks_error():
 
 def test_a_sine_network_trains_on_moments_from_gradients_alone_if_they_are_well_damped(monkeypatch):
     damped = sine_networks_error()
-    monkeypatch.setattr("pontryagin.optim.closed_form._MOST_ROUGHNESS", 1)
+    monkeypatch.setattr("pontryagin.optim.stack_factors._MOST_ROUGHNESS", 1)
     assert damped < min(0.01, 0.8 * sine_networks_error())

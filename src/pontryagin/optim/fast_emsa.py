@@ -13,7 +13,6 @@ from pontryagin.control.joining import together
 from pontryagin.optim.arrangement import Arrangement
 from pontryagin.optim.attached import AttachedOptimizer
 from pontryagin.optim.checks import any_sharded, check_not_negative, check_skips, left_out_by_deepxde
-from pontryagin.optim.closed_form import factorise_all
 from pontryagin.optim.fast_state import check_same_place, fitted_state, saved_progress, with_progress_in_group
 from pontryagin.optim.group_options import check_group
 from pontryagin.optim.plan import Plan, plan_of
@@ -24,6 +23,7 @@ from pontryagin.optim.reach import set_reaches
 from pontryagin.optim.readings import agreement_of, dearness_of, take_readings
 from pontryagin.optim.replicas import Replicas
 from pontryagin.optim.rule import Gradients, dense_gradient
+from pontryagin.optim.stack_factors import factorise_all
 from pontryagin.optim.step_control import Control, Stride, steer
 
 DEFAULT_LR = 0.04
@@ -212,7 +212,8 @@ class FastEMSA(AttachedOptimizer):
             set_reaches(norms, sampling.moments, sampling.last, stride, ranks)
         else:
             set_reaches(norms, {}, ranks.last_listed(self._arrangement), stride, ranks)
-        self.failed_factorisations += int(ranks.sum_each([factorise_all(stacks, stride)])[0])
+        failures = factorise_all([stack.factors for stack in stacks], stride)
+        self.failed_factorisations += int(ranks.sum_each([failures])[0])
         return stride
 
     def _first_momentum(self, ranks: Ranks) -> float:

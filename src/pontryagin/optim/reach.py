@@ -5,9 +5,10 @@ from torch import Tensor
 
 from pontryagin.control.layers import AffineLayer
 from pontryagin.curvature.moments import Moments
-from pontryagin.optim.closed_form import ClosedForm, Head
+from pontryagin.optim.closed_form import ClosedForm
 from pontryagin.optim.pretrained import pace_as_head
 from pontryagin.optim.ranks import Ranks
+from pontryagin.optim.stack_factors import Head
 from pontryagin.optim.step_control import Stride
 
 _TIMES_OWN_SIZE = 4.0  # The reach of a prediction that is small
@@ -52,7 +53,7 @@ def _hold_back(
 ) -> None:
     """Set the last layer's reach, and keep each other's below that over its gain."""
     # A gradient is a costate times an input, which gives the size of costates that no hook sees.
-    costates = {stack: own[1].view(-1, 1, 1) / stack.input_sizes() for stack, own in norms.items()}
+    costates = {stack: own[1].view(-1, 1, 1) / stack.factors.input_sizes() for stack, own in norms.items()}
     owner, width = next((stack for stack in norms if last in stack.layers), None), 0
     if owner and last:
         slots, width = owner.slots_of(last), last.outputs
@@ -67,7 +68,7 @@ def _hold_back(
         gain = (costate / last_costate.to(costate.device)).nan_to_num_(0, 0, 0)
         for layer in filter(measured.__contains__, stack.layers):
             gain[stack.slots_of(layer)] = measured[layer].gain
-        excess = (stack.output_widths / (_WIDE * width)).clamp_min_(1)
+        excess = (stack.factors.output_widths / (_WIDE * width)).clamp_min_(1)
         gain *= _TABLE_SHARE_OF_GAIN if stack.layers[0].table else excess.sqrt_()
         stack.gain.mul_(decay).clamp_(min=gain)
         allowed = reach.to(gain.device) / stack.gain
@@ -82,7 +83,7 @@ def _hold_back(
             stack.reach.mul_(crowding.rsqrt().to(stack.reach.device))
     if owner:
         owner.reach[slots] = reach / max(1, owner.pace)
-        owner.hold_head(Head(slots, _head_damping(owner.inputs.mean_diagonal[slots], gains)))
+        owner.factors.hold_head(Head(slots, _head_damping(owner.inputs.mean_diagonal[slots], gains)))
 
 
 def set_reaches(norms: Norms, measured: Measured, last: AffineLayer | None, stride: Stride, ranks: Ranks) -> None:
@@ -97,8 +98,8 @@ def set_reaches(norms: Norms, measured: Measured, last: AffineLayer | None, stri
         else:  # Outputs that start large, as on unscaled data, need a reach to match.
             torch.minimum(size, stack.first_size, out=stack.reach).clamp_min_(1)
         stack.reach.mul_(min(1, stack.pace))
-        stack.head = None
+        stack.factors.head = None
     head = last if last and (measured or not last.table) else None  # A table that is only looked up is no head.
     _hold_back(norms, measured, sizes, head, stride, ranks)
     for stack in norms:
-        stack.reach.mul_(stack.size_of_unit_move(stride))
+        stack.reach.mul_(stack.factors.size_of_unit_move(stride))
