@@ -339,21 +339,23 @@ def test_tracing_and_scripting_while_the_optimizer_lives(make, copied):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_distributed_checkpoint_carries_on_bit_for_bit(tmp_path):
+@pytest.mark.parametrize(("width", "rows"), [(16, 128), (330, 512), (300, 24)])
+def test_a_distributed_checkpoint_carries_on_bit_for_bit(width, rows, tmp_path):
+    """The wide layers' factors differ in rank, or in kind, from those that a step with no rows would choose."""
     import torch.distributed.checkpoint as checkpoints
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
     def build(seed):
-        model = nn.Sequential(mlp(outputs=8, seed=seed), nn.LayerNorm(8), nn.Linear(8, 1))
+        model = nn.Sequential(mlp(outputs=8, width=width, seed=seed), nn.LayerNorm(8), nn.Linear(8, 1))
         return model, pt.FastEMSA(model)
 
     first, second = build(0), build(1)
-    train(*first, *regression(), 25)
+    train(*first, *regression(rows), 25)
     checkpoints.save(dict(zip(("model", "optimizer"), get_state_dict(*first), strict=True)), checkpoint_id=tmp_path)
     saved = dict(zip(("model", "optimizer"), get_state_dict(*second), strict=True))
     checkpoints.load(saved, checkpoint_id=tmp_path)
     set_state_dict(*second, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
-    assert train(*first, *regression(), 20) == train(*second, *regression(), 20)
+    assert train(*first, *regression(rows), 10) == train(*second, *regression(rows), 10)
 
 
 def test_state_dict_hooks_see_and_may_change_all_of_the_state():

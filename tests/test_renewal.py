@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from problems import assert_same, mlp, regression, train
+import torch.nn.functional as F
+from problems import Wired, assert_same, mlp, regression, train
 from test_fine_tuning import like_trained
 from torch import nn
 
@@ -79,3 +80,34 @@ def test_a_run_resumes_exactly_within_a_rest(stop):
     (second := pt.FastEMSA(broken)).load_state_dict(first.state_dict())
     train(broken, second, *data, 12 - stop)
     assert_same(whole, broken, 0)
+
+
+def test_frozen_weights_make_renewals_cheap_however_they_are_left_out():
+    def rests(freeze, choose):
+        model = nn.Sequential(
+            pretrained()[:-1], *(like_trained(nn.Linear(330, 330)) for _ in range(6)), nn.Linear(330, 1)
+        )
+        model[:-2].requires_grad_(not freeze)
+        optimizer = pt.FastEMSA(model, params=model[-2:].parameters() if choose else None)
+        train(model, optimizer, *regression(512), 1)
+        (resumed := pt.FastEMSA(model, params=model[-2:].parameters() if choose else None)).load_state_dict(
+            optimizer.state_dict()
+        )
+        return "sampling in" in str(resumed.plan())
+
+    assert [rests(False, False), rests(True, False), rests(False, True)] == [True, False, False]
+
+
+def test_a_layer_that_joins_late_or_missed_a_sampling_is_renewed_at_the_next():
+    net, data = pretrained(), regression(512)
+    model = Wired(lambda self, x: (self.net[:4] + self.net[6:] if self.skip else self.net)(x), net=net, skip=False)
+    net[2].requires_grad_(False)
+    train(model, optimizer := pt.FastEMSA(model, lr=0), *data, 3)
+    net[2].requires_grad_(True)
+    counts = []
+    for model.skip in (False, False, False, True, False):
+        optimizer.zero_grad(set_to_none=False)
+        F.mse_loss(model(data[0]), data[1]).backward()
+        optimizer.step()
+        counts.append([optimizer.state[net[position].weight]["samplings"] for position in (2, 4)])
+    assert counts == [[1, 3], [2, 4], [2, 4], [3, 4], [4, 5]]

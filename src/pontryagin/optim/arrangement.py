@@ -1,6 +1,6 @@
 """Which rule steps each of FastEMSA's parameters, and which parameters share one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,10 +29,10 @@ def _in_stacks(weights: list[Tensor]) -> list[list[Tensor]]:
     return [weights[start : start + most] for start in range(0, len(weights), most)]
 
 
-def _trained_share(model: nn.Module) -> float:
-    weights = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
-    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
-    return trained / sum(weight.numel() for weight in weights) if trained else 1.0
+def _trained_share(model: nn.Module, listed: Collection[Tensor]) -> float:
+    trained = sum(weight.numel() for weight in listed if weight.requires_grad)
+    every = {*listed, *(weight for weight in model.parameters() if not nn.parameter.is_lazy(weight))}
+    return trained / sum(weight.numel() for weight in every) if trained else 1.0
 
 
 class Arrangement:
@@ -142,7 +142,7 @@ class Arrangement:
             shared = id(self._groups[weight]), weight.dtype, weight.device
             alike.setdefault((*shared, *self._prepare(weight, states, joining.get(weight, 1.0))), []).append(weight)
         self._constrained = list(filter(set_of, self.watched))
-        self._trained_share = _trained_share(self.model)
+        self._trained_share = _trained_share(self.model, self._groups)
         scratches: Scratches = {}
         self.rules = [rule for weights in alike.values() for rule in self._rules_for(weights, states, scratches)]
         kinds = self.moving.values()

@@ -27,7 +27,8 @@ def new_closed_form_state(layout: Layout, dtype: torch.dtype, device: torch.devi
     return {
         "samplings": 0,
         "feedings": 0,
-        "rest": 0,  # Samplings that its factors have yet to sit out
+        "interval": 1,  # Samplings from one renewal of its factors to the next
+        "rest": 0,  # Those that they have yet to sit out
         "biased": layout.biased,
         "pace": pace,
         **({"token_steps": 0} if layout.tokens else {}),

@@ -13,7 +13,7 @@ from pontryagin.control.joining import together
 from pontryagin.optim.arrangement import Arrangement
 from pontryagin.optim.attached import AttachedOptimizer
 from pontryagin.optim.checks import any_sharded, check_not_negative, check_skips, left_out_by_deepxde
-from pontryagin.optim.fast_state import check_same_place, fitted_state, saved_progress, with_progress_in_group
+from pontryagin.optim.fast_state import as_saved, check_same_place, fitted_state, saved_progress
 from pontryagin.optim.group_options import check_group
 from pontryagin.optim.plan import Plan, plan_of
 from pontryagin.optim.pool import Pool
@@ -240,7 +240,7 @@ class FastEMSA(AttachedOptimizer):
             **self._ranks.saved(self._parameters),
         }
         # As the first hook, so that the user's hooks see all of the state.
-        with self.register_state_dict_post_hook(lambda _, saved: with_progress_in_group(saved, progress), True):
+        with self.register_state_dict_post_hook(lambda _, saved: as_saved(saved, progress), True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -16,12 +16,29 @@ from pontryagin.optim.step_control import Control
 
 VERSION = 6
 _CAUTION = 0.5
+_SHAPED_BY_ROWS = "shaped_by_rows"
 
 
-def with_progress_in_group(saved: dict[str, Any], progress: dict[str, Any]) -> dict[str, Any]:
-    """In the first group, since `torch.distributed.checkpoint` keeps only the groups and the parameters' states."""
+def _bundled(state: State) -> State:
+    """`torch.distributed.checkpoint` loads into the state of a step with no rows, and takes only a tuple as it is."""
+    if "momentum" not in state:
+        return state
+    names = [name for name in state if name == "momentum" or name.startswith(("input_", "costate_"))]
+    # A view would take the whole of its stack into each tuple's file.
+    own = {n: state[n].clone() if state[n].nbytes < state[n].untyped_storage().nbytes() else state[n] for n in names}
+    return {name: value for name, value in state.items() if name not in own} | {_SHAPED_BY_ROWS: (own,)}
+
+
+def _unbundled(state: State) -> State:
+    (own,) = state.get(_SHAPED_BY_ROWS, ({},))
+    return {name: value for name, value in state.items() if name != _SHAPED_BY_ROWS} | own
+
+
+def as_saved(saved: dict[str, Any], progress: dict[str, Any]) -> dict[str, Any]:
+    """The progress goes in the first group, since `torch.distributed.checkpoint` keeps only groups and states."""
     first, *others = saved["param_groups"]
-    return saved | {"param_groups": [first | {KEY: {"version": VERSION, "method": "FastEMSA", **progress}}, *others]}
+    groups = [first | {KEY: {"version": VERSION, "method": "FastEMSA", **progress}}, *others]
+    return saved | {"param_groups": groups, "state": {n: _bundled(state) for n, state in saved["state"].items()}}
 
 
 def saved_progress(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -29,6 +46,7 @@ def saved_progress(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any
     first, *others = saved["param_groups"]
     progress = copy.deepcopy(progress_of(saved if KEY in saved else first, "FastEMSA", VERSION))
     saved = saved | {"param_groups": [{name: value for name, value in first.items() if name != KEY}, *others]}
+    saved["state"] = {number: _unbundled(state) for number, state in saved["state"].items()}
     if progress["version"] == 1:
         pace = progress.pop("pace")
         pace["progress"] = pace.pop("damping")
@@ -77,7 +95,9 @@ def _confined_from_version_4(state: State) -> State:
 
 
 def _from_version_5(state: State) -> State:
-    return state | {"rest": 0, "first_norm": torch.zeros_like(state["reach"])} if "momentum" in state else state
+    if "momentum" not in state:
+        return state
+    return state | {"interval": 1, "rest": 0, "first_norm": torch.zeros_like(state["reach"])}
 
 
 def _fits(state: State, parameter: Tensor) -> bool:

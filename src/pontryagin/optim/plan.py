@@ -48,9 +48,7 @@ def _bytes(state: State, weight: Tensor) -> int:
     return entries * working_dtype(weight).to_real().itemsize
 
 
-def _describe(
-    weight: Tensor, kind: AffineLayer | Role, arrangement: Arrangement, states: States, interval: int
-) -> tuple[Any, ...]:
+def _describe(weight: Tensor, kind: AffineLayer | Role, arrangement: Arrangement, states: States) -> tuple[Any, ...]:
     if isinstance(kind, Role):
         return "diagonal", kind.value, _bytes(new_diagonal_state(torch.empty_like(weight, device=_NOWHERE)), weight)
     layout = arrangement.layout(kind, states)
@@ -61,6 +59,7 @@ def _describe(
     source = "rows" if states.get(weight, {}).get("samplings", bool(kind.modules)) else "gradients"
     state = new_closed_form_state(layout, working_dtype(weight).to_real(), _NOWHERE)
     outputs = f"{layout.outputs.width} tokens" if layout.tokens else f"outputs {layout.outputs}"
+    interval = states.get(weight, {}).get("interval", 1)
     source += f" at 1 sampling in {interval}" * (interval > 1) + tuned
     return "closed form", f"inputs {layout.inputs}, {outputs}, from {source}", _bytes(state, weight), layout.operations
 
@@ -70,7 +69,6 @@ def plan_of(arrangement: Arrangement, groups: list[Group], states: States, pool:
     trained = dict.fromkeys(parameter for parameter in arrangement.survey(groups, states) if parameter.requires_grad)
     kinds = arrangement.assign(list(trained), states)
     names: dict[Tensor, str] = {parameter: name for name, parameter in arrangement.model.named_parameters()}
-    intervals = {weight: stack.factors.interval for stack in arrangement.closed_forms for weight in stack.weights}
     plan = Plan()
     for parameter in dict.fromkeys([*names, *listed]):
         name = names.get(parameter, "(outside the model)" if names else f"parameter {len(plan)}")
@@ -78,7 +76,7 @@ def plan_of(arrangement: Arrangement, groups: list[Group], states: States, pool:
             plan.append(PlanEntry(name, (), "not chosen yet", "its shape waits for the first batch", 0))
             continue
         if parameter in kinds:
-            rule = _describe(parameter, kinds[parameter], arrangement, states, intervals.get(parameter, 1))
+            rule = _describe(parameter, kinds[parameter], arrangement, states)
         elif parameter in trained:
             rule = "closed form", "a last column of its weight", 0
         else:

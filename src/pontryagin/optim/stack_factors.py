@@ -56,7 +56,7 @@ class StackFactors:
         self.inputs, self.costates = factors_in(states[0] | stacked, uneven)
         self._sides = {layer: Sides(*factors_in(own), layout.biased) for layer, own in zip(layers, states, strict=True)}
         self.head: Head | None = None  # Set with the reaches, and read only on that step
-        self.renewed, self.interval = False, 1  # At the latest sampling, and the samplings from one renewal to the next
+        self.renewed = False  # At the latest sampling
 
     @property
     def _resting(self) -> bool:
@@ -118,22 +118,29 @@ class StackFactors:
         self.inputs.absorb(inputs.mul_(size), rates)
 
     def absorb(self, measured: dict[AffineLayer, Moments], stride: Stride, swing: Swing) -> None:
-        rows = max(measured[layer].rows if layer in measured else USUAL_ROWS for layer in self.layers)
-        ageing = min(1, self.states[0]["pace"]) / stride.damping  # Heavy damping hides what a stale moment has missed.
-        self.interval = samplings_to_a_renewal(self.layout, rows, ageing, self._trained_share)
+        # A branch that did not run has nothing to be renewed from, and must not sit out its next turn.
+        absent = any(
+            state["samplings"] and layer not in measured for layer, state in zip(self.layers, self.states, strict=True)
+        )
         self.renewed = not self._resting
-        # A low-rank factor takes a few renewals to find its directions.
-        most = stride.control.steps if self.renewed else min(state["rest"] for state in self.states) - 1
-        for state in self.states:
-            state["rest"] = min(most, self.interval - 1)
         if self.renewed:
             self._renew(measured, stride, swing)
+        rows = max(measured[layer].rows if layer in measured else USUAL_ROWS for layer in self.layers)
+        ageing = min(1, self.states[0]["pace"]) / stride.damping  # Heavy damping hides what a stale moment has missed.
+        interval = samplings_to_a_renewal(self.layout, rows, ageing, self._trained_share)
+        # A low-rank factor takes a few renewals to find its directions, so its rests only double.
+        renewals = min(interval, *(state["samplings"] or state["feedings"] for state in self.states))
+        most = 2 ** (renewals - 1) if self.renewed else min(state["rest"] for state in self.states)
+        self._schedule(interval, 0 if absent else min(most, interval) - 1)
+
+    def _schedule(self, interval: int, rest: int) -> None:
+        for state in self.states:
+            state.update(interval=interval, rest=rest)
 
     def hold_head(self, head: Head) -> None:
         """Its errors go straight into the prediction, so its factors never rest."""
-        self.head, self.interval = head, 1
-        for state in self.states:
-            state["rest"] = 0
+        self.head = head
+        self._schedule(interval=1, rest=0)
 
     def _renew(self, measured: dict[AffineLayer, Moments], stride: Stride, swing: Swing) -> None:
         if any(fresh := [layer in measured for layer in self.layers]):

@@ -126,7 +126,7 @@ class Stride(NamedTuple):
     clipping: float
     decaying: float  # What `weight_decay` is multiplied by, so that each batch of a pool has its full effect
     averaging: float  # The rate for this step's rows
-    sampled: bool  # Whether the moments and reaches were renewed for this step
+    sampled: bool  # Whether readings were taken and the reaches set for this step
     feeding: bool  # Whether gradients feed the moments, though the step is not sampled
     pushing: bool  # Whether the gradient has kept its direction for long
     control: Control  # As the readings left it
