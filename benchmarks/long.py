@@ -32,7 +32,7 @@ from pontryagin.training.methods import Method
 
 PEERS = ("adamw", "muon", "soap", "kl-soap")
 DEAREST = 10  # A peer whose step costs more AdamW steps than this gets too few of them to be worth tuning.
-PROBE = 22  # Steps that give a peer's cost: SOAP refreshes on every tenth.
+PROBE = 62  # Steps that give a peer's cost: SOAP refreshes on every tenth, and fewer drown in the validation's time.
 
 
 def version_of(method):

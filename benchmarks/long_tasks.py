@@ -82,9 +82,9 @@ def fashion(model, batch_size, rows=60_000, scored=5000):
 def convolutional():
     blocks = [
         (nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.MaxPool2d(2), nn.ReLU())
-        for inputs, outputs in ((1, 16), (16, 32), (32, 64))
+        for inputs, outputs in ((1, 32), (32, 64), (64, 128))
     ]
-    head = nn.Flatten(), nn.Linear(576, 128), nn.ReLU(), nn.Linear(128, 10)
+    head = nn.Flatten(), nn.Linear(1152, 128), nn.ReLU(), nn.Linear(128, 10)
     return nn.Sequential(*(layer for block in blocks for layer in block), *head).to(memory_format=torch.channels_last)
 
 
@@ -192,12 +192,12 @@ def resnet_50():
 
 
 LONG_TASKS = {
-    "transformer": LongTask(transformer, 960, 480, 0.003),
-    "convolutional": LongTask(partial(fashion, convolutional, 128), 1600, 900, 0.01),
-    "dense": LongTask(partial(fashion, dense, 64), 3000, 1500, 0.001),
-    "forecaster": LongTask(forecaster, 1600, 800, 0.01),
-    "Fourier operator": LongTask(fourier_operator, 3000, 1000, 0.01),
+    "transformer": LongTask(transformer, 1280, 480, 0.003),
+    "convolutional": LongTask(partial(fashion, convolutional, 128), 1400, 500, 0.01),
+    "dense": LongTask(partial(fashion, dense, 64), 4000, 1500, 0.001),
+    "forecaster": LongTask(forecaster, 4600, 800, 0.01),
+    "Fourier operator": LongTask(fourier_operator, 5000, 1000, 0.01),
     "distilgpt2": LongTask(partial(distilgpt2, False), 40, 16, 0.0003, pretrained=True),
     "distilgpt2 LoRA": LongTask(partial(distilgpt2, True), 60, 24, 0.003, pretrained=True),
-    "ResNet-50": LongTask(partial(fashion, resnet_50, 64, 10_000, 1000), 72, 48, 0.003, pretrained=True),
+    "ResNet-50": LongTask(partial(fashion, resnet_50, 64, 10_000, 1000), 140, 48, 0.003, pretrained=True),
 }
