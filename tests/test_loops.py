@@ -355,7 +355,7 @@ def test_a_distributed_checkpoint_carries_on_bit_for_bit(width, rows, tmp_path):
     saved = dict(zip(("model", "optimizer"), get_state_dict(*second), strict=True))
     checkpoints.load(saved, checkpoint_id=tmp_path)
     set_state_dict(*second, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
-    assert train(*first, *regression(rows), 10) == train(*second, *regression(rows), 10)
+    assert train(*first, *regression(rows), 20) == train(*second, *regression(rows), 20)
 
 
 def test_state_dict_hooks_see_and_may_change_all_of_the_state():
